@@ -1,0 +1,40 @@
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGING := pyproject.toml constraints.txt $(wildcard setup.py */requirements.txt)
+KERNELS := $(shell find engine-image -name '*.[ch]')
+PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: setup lint test test-all
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "modelfleet needs Python 3.11 or later. Name one with: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
+	@$(PYTHON) -m venv .venv || \
+	  { rm -rf .venv; echo "Python's venv module is missing. On Debian and Ubuntu: apt-get install python3-venv"; exit 1; }
+
+.venv/product: $(PACKAGING) $(KERNELS) | $(BIN)/pip
+	@echo "==> Installing modelfleet and its Python packages into .venv"
+	@$(PIP_INSTALL) --editable '.[cluster]' | { grep -E '^(Collecting|Building|Installing|Successfully)' || true; }
+	@touch $@
+
+.venv/test: $(PACKAGING) $(KERNELS) | $(BIN)/pip
+	@echo "==> Installing modelfleet and its test tools into .venv"
+	@$(PIP_INSTALL) --editable '.[test]' | { grep -E '^(Collecting|Building|Installing|Successfully)' || true; }
+	@touch $@ .venv/product
+
+setup: .venv/test
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -m 'not slow'
+
+test-all: lint
+	$(BIN)/pytest

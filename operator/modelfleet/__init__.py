@@ -1,0 +1,1 @@
+"""A Kubernetes operator that sizes, runs and scales self-hosted language models."""
