@@ -1,0 +1,1 @@
+"""The InferenceService resource, as pydantic models from which the CRD is generated."""

@@ -1,0 +1,73 @@
+"""What every model of the resource shares: camelCase keys, and the API server's idea of valid."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+Json = dict[str, Any]
+
+
+class Record(BaseModel):
+    """Data that modelfleet writes. Unknown keys are skipped, so a newer release's records open."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        populate_by_name=True,
+        frozen=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One check in both languages: CEL for the API server, Python for manifests read offline."""
+
+    cel: str
+    holds: Callable[[Any], bool]
+    message: str
+
+
+class Input(Record):
+    """Data that users write. Build one with `model_validate` on the manifest's own keys."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, populate_by_name=False, allow_inf_nan=False)
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_the_api_server_reads(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias for field in cls.model_fields.values()}
+        return {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in data.items()
+            if value is not None or key not in known
+        }
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for rule in self.rules:
+            if not rule.holds(self):
+                raise ValueError(rule.message)
+        return self
+
+
+def describe_errors(error: ValidationError, root: str) -> str:
+    """Each fault by its field's path, without the value, which could be a secret."""
+    return "; ".join(
+        f"{'.'.join(filter(None, [root, *map(str, fault['loc'])]))}: "
+        + (
+            "unknown field"
+            if fault["type"] == "extra_forbidden"
+            else fault["msg"].removeprefix("Value error, ")
+        )
+        for fault in error.errors()
+    )

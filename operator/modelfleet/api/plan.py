@@ -1,0 +1,53 @@
+"""`status.plan`: how a service was sized, and why."""
+
+from pydantic import Field
+
+from modelfleet.api.base import Record
+
+
+class RejectedChoice(Record):
+    gpu: str
+    """The card."""
+    gpus_per_replica: int | None = None
+    """The GPUs a replica that were tried."""
+    reason: str
+    """Why it was not chosen."""
+
+
+class Plan(Record):
+    runtime: str
+    """The engine that was planned for."""
+    gpu: str | None = None
+    """The card; absent on the CPU."""
+    gpus_per_replica: int
+    """GPUs in each replica; 0 on the CPU."""
+    replicas: int
+    """Replicas that the peak needs."""
+    concurrency: int
+    """Requests in flight at the peak."""
+    concurrency_per_replica: int
+    """Requests that one replica holds."""
+    weights_bytes: int
+    """Weights, on each GPU."""
+    kv_cache_bytes: int
+    """The KV cache, on each GPU."""
+    overhead_bytes: int
+    """Activations and the runtime's own memory, on each GPU."""
+    kv_bytes_per_token: int
+    """KV cache that one token takes, on each GPU."""
+    kv_cache_tokens: int
+    """Tokens that a replica's KV cache holds: the best estimate, before any safety margin."""
+    rule_of_thumb_bytes: int
+    """The whole service by the usual formula: weights and KV cache, plus 15%."""
+    max_model_len: int
+    """Longest prompt plus response, in tokens."""
+    max_num_seqs: int
+    """Most requests that a replica runs at once."""
+    max_num_batched_tokens: int
+    """Most tokens in one step."""
+    assumptions: list[str] = Field([])
+    """What was defaulted or estimated."""
+    warnings: list[str] = Field([])
+    """What was asked for and may not be met."""
+    rejected: list[RejectedChoice] = Field([])
+    """Other choices, each with its reason."""

@@ -1,0 +1,1 @@
+"""Model facts, traffic and GPUs in; a plan out. No I/O."""

@@ -1,0 +1,49 @@
+"""What the planner hands to the rest of the operator."""
+
+from dataclasses import dataclass
+
+from modelfleet.api.base import Json, Record
+from modelfleet.api.plan import Plan
+
+
+class GpuShape(Record):
+    name: str
+    resource: str
+    """The extended resource to request, such as `nvidia.com/gpu`."""
+    count: int
+    memory_utilization: float
+    node_terms: list[Json]
+    """NodeSelectorTerms, any of which finds a node with this card."""
+
+
+class PodShape(Record):
+    """One replica, as planned. It is stored with each revision, so fields may only be added."""
+
+    gpu: GpuShape | None = None
+    cpu_cores: float
+    host_memory_bytes: int
+    """What the pod requests; on the CPU it is also the limit."""
+    download_bytes: int
+    """Disk that the model's files take, a draft model's included."""
+    kv_cache_bytes: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True)
+class Sizing:
+    plan: Plan
+    shape: PodShape
+    mean_replicas: int
+    """Replicas that the mean traffic needs; at least 1."""
+
+
+class Unplannable(Exception):
+    """No pod can serve this spec. The message names the cause and what to change."""
+
+    def __init__(self, reason: str, message: str, closest: Plan | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+        self.closest = closest
