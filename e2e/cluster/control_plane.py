@@ -1,0 +1,107 @@
+"""etcd and a real API server on loopback, for any user. No kubelet, so no pod runs."""
+
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from e2e.cluster.client import Client
+from e2e.cluster.credentials import write_credentials, write_kubeconfig
+from e2e.cluster.host import ClusterError, Command, free_ports, last_lines, wait_for
+from e2e.cluster.tools import tool
+
+SERVICE_NETWORK = "10.96.0.0/16"
+
+
+@contextmanager
+def control_plane(directory: Path, controllers: Sequence[str] = ()) -> Iterator[Client]:
+    """Run until the block ends, with files and logs in `directory`.
+
+    `controllers` names those of kube-controller-manager to run as well, such as "garbagecollector".
+    """
+    credentials = directory / "credentials"
+    write_credentials(credentials, ["127.0.0.1"])
+    etcd_port, peer_port, api_port = free_ports(3)
+    client = Client(directory / "kubeconfig")
+    write_kubeconfig(client.kubeconfig, credentials, f"https://127.0.0.1:{api_port}")
+    commands = {
+        "etcd": etcd_command(directory / "etcd", etcd_port, peer_port),
+        "kube-apiserver": [
+            *api_server_command(credentials, etcd_port, api_port),
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            # With no controller to make each namespace's default account, this would refuse all pods.
+            "--disable-admission-plugins=ServiceAccount",
+        ],
+    }
+    with ExitStack() as stack:
+        processes = {
+            name: stack.enter_context(_running(command, directory / f"{name}.log"))
+            for name, command in commands.items()
+        }
+
+        def is_ready() -> bool:
+            for name, process in processes.items():
+                if process.poll() is not None:
+                    raise ClusterError(f"{name} stopped:\n{last_lines(directory / f'{name}.log')}")
+            return client.answers() and not client.kubectl("get", "ns/default", check=False).returncode
+
+        wait_for(f"the API server (its log is in {directory})", is_ready)
+        if controllers:
+            command = [
+                *controller_manager_command(credentials, client.kubeconfig),
+                f"--controllers={','.join(controllers)}",
+            ]
+            stack.enter_context(_running(command, directory / "kube-controller-manager.log"))
+        yield client
+
+
+def etcd_command(data: Path, port: int, peer_port: int) -> Command:
+    return [
+        tool("etcd"),
+        f"--data-dir={data}",
+        f"--listen-client-urls=http://127.0.0.1:{port}",
+        f"--advertise-client-urls=http://127.0.0.1:{port}",
+        f"--listen-peer-urls=http://127.0.0.1:{peer_port}",
+    ]
+
+
+def api_server_command(credentials: Path, etcd_port: int, port: int) -> Command:
+    return [
+        tool("kube-apiserver"),
+        f"--etcd-servers=http://127.0.0.1:{etcd_port}",
+        f"--secure-port={port}",
+        f"--service-cluster-ip-range={SERVICE_NETWORK}",
+        "--authorization-mode=RBAC",
+        f"--tls-cert-file={credentials / 'api.crt'}",
+        f"--tls-private-key-file={credentials / 'api.key'}",
+        f"--client-ca-file={credentials / 'ca.crt'}",
+        "--service-account-issuer=https://kubernetes.default.svc",
+        f"--service-account-key-file={credentials / 'accounts.key'}",
+        f"--service-account-signing-key-file={credentials / 'accounts.key'}",
+    ]
+
+
+def controller_manager_command(credentials: Path, kubeconfig: Path) -> Command:
+    return [
+        tool("kube-controller-manager"),
+        f"--kubeconfig={kubeconfig}",
+        "--leader-elect=false",
+        "--secure-port=0",
+        f"--root-ca-file={credentials / 'ca.crt'}",
+        f"--service-account-private-key-file={credentials / 'accounts.key'}",
+        # The default is a folder under /usr, which it would create.
+        f"--flex-volume-plugin-dir={kubeconfig.parent / 'volume-plugins'}",
+    ]
+
+
+@contextmanager
+def _running(command: Command, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    try:
+        yield process
+    finally:
+        process.kill()  # Nothing here is worth saving, and open watches delay a graceful stop.
+        process.wait()
