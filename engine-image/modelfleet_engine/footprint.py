@@ -101,12 +101,20 @@ def kv_cache_bytes(tokens: int, bytes_per_token: int) -> int:
     return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS * bytes_per_token
 
 
+def activation_bytes_per_token(model: Dimensions) -> dict[str, int]:
+    """The forward pass's buffers, by the names that the kernels give them."""
+    widest_input = max(model.hidden_size, model.heads * model.head_dim, model.intermediate_size)
+    return {
+        "residual": model.hidden_size * _FLOAT_BYTES,
+        "rotations": model.head_dim * _FLOAT_BYTES,
+        "input": widest_input * _FLOAT_BYTES,
+        "blocks": -(-widest_input // BLOCK_COLUMNS) * (BLOCK_COLUMNS + _FLOAT_BYTES),
+        "output": max(model.qkv_size, 2 * model.intermediate_size) * _FLOAT_BYTES,
+    }
+
+
 def overhead_bytes(model: Dimensions, max_num_seqs: int, max_num_batched_tokens: int) -> int:
     """All but weights and KV, at its peak: interpreter, tokenizer, loading, activations and logits."""
-    widest_input = max(model.hidden_size, model.heads * model.head_dim, model.intermediate_size)
-    widest_output = max(model.qkv_size, 2 * model.intermediate_size)
-    # The residual, a product's input and output, the rotary angles, and the input again as int8.
-    floats_per_token = model.hidden_size + widest_input + widest_output + model.head_dim
-    activations = max_num_batched_tokens * (floats_per_token * _FLOAT_BYTES + widest_input * 9 // 8)
+    activations = max_num_batched_tokens * sum(activation_bytes_per_token(model).values())
     sequences = max_num_seqs * (model.vocab_size * _FLOAT_BYTES + _BYTES_PER_SEQUENCE)
     return _PROCESS_BYTES + model.vocab_size * _BYTES_PER_VOCABULARY_ENTRY + activations + sequences

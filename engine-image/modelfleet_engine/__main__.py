@@ -1,0 +1,3 @@
+from modelfleet_engine.cli import main
+
+main()

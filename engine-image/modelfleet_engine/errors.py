@@ -1,0 +1,17 @@
+"""The failures that a user can fix."""
+
+
+class StartupError(Exception):
+    """The engine can't start. The message names the cause and the fix."""
+
+
+class RequestError(Exception):
+    """A request is refused, or failed. It reaches the client in OpenAI's shape."""
+
+    def __init__(
+        self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code

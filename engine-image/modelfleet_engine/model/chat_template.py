@@ -1,0 +1,58 @@
+"""Renders a model's chat template. It is code from outside, so it runs in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from modelfleet_engine.errors import RequestError, StartupError
+
+
+class _GenerationTag(Extension):
+    """Templates mark the assistant's text with this for training. It changes nothing that is rendered."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {
+            **special_tokens,
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
+        try:
+            self._template = environment.from_string(text, globals=names)
+        except jinja2.TemplateError as error:
+            raise StartupError(f"The model's chat template does not compile: {error}") from error
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
+        except Exception as error:  # A template can raise anything.
+            raise RequestError(f"The model's chat template failed: {error}", param="messages") from error

@@ -1,0 +1,112 @@
+"""Reads safetensors files a few rows at a time.
+
+The safetensors package maps whole files, which counts against the process while it loads, and can't
+give numpy a bfloat16. Plain reads have neither problem.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modelfleet_engine.errors import StartupError
+from modelfleet_engine.model.source import ModelSource
+
+_STORAGE: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_MAX_HEADER_BYTES = 100_000_000
+_SLICE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    dtype: str  # As safetensors spells it. BF16 is read as its bits, in uint16.
+    shape: tuple[int, ...]
+    offset_bytes: int
+    size_bytes: int
+
+    def read_rows(self, first: int, count: int) -> NDArray[Any]:
+        storage, row_elements = _STORAGE[self.dtype], math.prod(self.shape[1:])
+        offset_bytes = self.offset_bytes + first * row_elements * storage.itemsize
+        values = np.fromfile(self.path, storage, count * row_elements, offset=offset_bytes)
+        return values.reshape(count, *self.shape[1:])
+
+    def slices(self) -> Iterator[NDArray[Any]]:
+        rows = self.shape[0]
+        step = max(1, _SLICE_BYTES * rows // self.size_bytes)
+        for first in range(0, rows, step):
+            yield self.read_rows(first, min(step, rows - first))
+
+    def read_float32(self) -> NDArray[np.float32]:
+        values = self.read_rows(0, self.shape[0])
+        if self.dtype == "BF16":
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32)
+
+
+class Checkpoint:
+    def __init__(self, source: ModelSource) -> None:
+        self._tensors = {
+            name: tensor for path in _weight_files(source) for name, tensor in _read_header(path).items()
+        }
+
+    def tensor(self, name: str, *shape: int) -> StoredTensor:
+        """Kernels trust the shapes in config.json, so each tensor is checked against them here."""
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise StartupError(f"The checkpoint has no tensor {name}. It does not match its config.json.")
+        if tensor.dtype not in _STORAGE:
+            raise StartupError(
+                f"Tensor {name} is {tensor.dtype}, not {', '.join(_STORAGE)}. Use runtime vllm."
+            )
+        if tensor.shape != shape:
+            raise StartupError(f"Tensor {name} has shape {tensor.shape}, but config.json implies {shape}.")
+        if tensor.size_bytes != math.prod(shape) * _STORAGE[tensor.dtype].itemsize:
+            raise _damaged(tensor.path, f"{name} has the wrong size")
+        return tensor
+
+
+def _weight_files(source: ModelSource) -> list[Path]:
+    if single := source.find("model.safetensors"):
+        return [single]
+    weight_map = source.read_json("model.safetensors.index.json").get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise StartupError(
+            f"{source.name} has no model.safetensors and no index of shards. "
+            "Convert it to safetensors: pickled weights are never loaded."
+        )
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise StartupError(f"The index of {source.name} names {name}, which is outside the model.")
+    return [source.require(name) for name in names]
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    file_bytes = path.stat().st_size
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > min(_MAX_HEADER_BYTES, file_bytes - 8):
+            raise _damaged(path, "it has no safetensors header")
+        header = file.read(header_bytes)
+    tensors = {}
+    try:
+        for name, entry in json.loads(header).items():
+            if name == "__metadata__":
+                continue
+            start, end = (8 + header_bytes + int(offset) for offset in entry["data_offsets"])
+            if not 8 + header_bytes <= start <= end <= file_bytes:
+                raise _damaged(path, "it is cut short")
+            tensors[name] = StoredTensor(path, str(entry["dtype"]), tuple(entry["shape"]), start, end - start)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, "its header is malformed") from error
+    return tensors
+
+
+def _damaged(path: Path, reason: str) -> StartupError:
+    return StartupError(f"{path} is damaged: {reason}. Delete it and download it again.")

@@ -1,0 +1,1 @@
+"""Decides what each step computes. No tensors, clock or I/O, so a simulator can run it."""

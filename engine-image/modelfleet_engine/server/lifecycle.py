@@ -1,0 +1,59 @@
+"""Listens, and drains on SIGTERM."""
+
+import asyncio
+import logging
+import signal
+
+from aiohttp import web
+
+from modelfleet_engine.errors import StartupError
+from modelfleet_engine.loading import LoadedModel
+from modelfleet_engine.server.api import Api
+from modelfleet_engine.server.engine import Engine
+from modelfleet_engine.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_LAST_WRITES_SECONDS = 2
+
+
+async def serve(model: LoadedModel, settings: Settings) -> Exception | None:
+    """Returns when the server has stopped, with the model loop's failure if that was why."""
+    stopping, hurrying = asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    # A second Ctrl-C stops waiting for requests.
+    loop.add_signal_handler(signal.SIGINT, lambda: (hurrying if stopping.is_set() else stopping).set())
+    engine = Engine(model, settings)
+    engine.failure.add_done_callback(lambda _: stopping.set())
+    api = Api(engine)
+    # Cancelling a handler when its client goes away is what aborts a request that is not streaming.
+    runner = web.AppRunner(
+        api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
+    )
+    await runner.setup()
+    try:
+        await _listen(runner, settings)
+        await stopping.wait()
+        log.info("Draining for up to %g seconds", settings.shutdown_timeout_seconds)
+        # The port stays open meanwhile, for /health and /metrics.
+        await asyncio.wait(
+            [asyncio.create_task(api.drain()), asyncio.create_task(hurrying.wait())],
+            timeout=settings.shutdown_timeout_seconds,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+    finally:
+        await engine.stop()
+        await runner.cleanup()
+    return engine.failure.result() if engine.failure.done() else None
+
+
+async def _listen(runner: web.AppRunner, settings: Settings) -> None:
+    try:
+        await web.TCPSite(runner, settings.host, settings.port, backlog=1024).start()
+    except OSError as error:
+        raise StartupError(
+            f"Can't listen on {settings.host}:{settings.port}: {error.strerror}. Change --host or --port."
+        ) from error
+    host, port = runner.addresses[0][:2]
+    log.info("Serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
