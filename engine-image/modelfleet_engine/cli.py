@@ -94,6 +94,8 @@ def main() -> None:
     # These libraries would each start a thread for every core of the node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # A plain download holds one buffer at a time. Xet's parallel ones are not in the planned memory.
+    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
     # The model loop waits up to this long for the HTTP thread after each C call.
     sys.setswitchinterval(0.001)
 

@@ -1,0 +1,73 @@
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from modelfleet_engine.errors import RequestError
+from modelfleet_engine.model.chat_template import ChatTemplate
+from modelfleet_engine.server.text_stream import TextStream
+
+
+def decode_bytes(token_ids):
+    return bytes(token_ids).decode(errors="replace")
+
+
+def pieces(token_ids, stop=(), decode=decode_bytes, prompt_ids=()):
+    stream, result = TextStream(decode, prompt_ids, stop), []
+    for token_id in token_ids:
+        if not stream.is_stopped:
+            result.append(stream.push(token_id))
+    return [*result, stream.flush()]
+
+
+def test_a_character_is_sent_when_its_last_byte_arrives():
+    assert pieces("aé🙂".encode()) == ["a", "", "é", "", "", "", "🙂", ""]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.one_of(st.binary(), st.text().map(str.encode)))
+@example(b"\xff" * 29 + "🙂🙂".encode() + b"\xff" * 70)
+def test_the_pieces_add_up_to_the_whole_text(data):
+    assert "".join(pieces(data)) == decode_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"),
+    [
+        ("abXYc", ["XY"], ["a", "b", "", "", ""]),
+        ("aXbX", ["XY"], ["a", "", "Xb", "", "X"]),
+        ("XXXY", ["XXY"], ["", "", "X", "", ""]),
+        ("abcd", ["bc", "abc"], ["", "", "", ""]),
+    ],
+)
+def test_no_part_of_a_stop_string_is_sent(text, stop, expected):
+    assert pieces(text.encode(), stop) == expected
+
+
+def test_sentencepiece_spaces_and_byte_tokens_survive_streaming():
+    vocabulary = ["▁Hello", "▁world", "<0xC3>", "<0xA9>", "<s>"]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    assert "".join(pieces([0, 4, 1, 2, 3, 2, 3, 1], decode=tokenizer.decode)) == "Hello worldéé world"
+    assert "".join(pieces([1], decode=tokenizer.decode, prompt_ids=[4, 0])) == " world"
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+    ],
+)
+def test_a_chat_template_can_only_make_text_or_refuse(template, reason):
+    with pytest.raises(RequestError, match=reason):
+        ChatTemplate(template, {}).render([{"role": "user", "content": "hi"}])
+
+
+def test_a_chat_template_has_what_transformers_gives_it():
+    text = "{{ bos_token }}{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}"
+    assert ChatTemplate(text, {"bos_token": "<s>"}).render([{"content": "<é>"}]) == '<s>"<é>"'
