@@ -1,9 +1,12 @@
 """The chart's values, as far as the operator and the offline commands read them."""
 
-from pydantic import Field
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
 
 from modelfleet.api.base import Record
 from modelfleet.api.spec import RuntimeName
+from modelfleet.api.units import Memory
 
 VERSION = "0.1.0"
 
@@ -21,11 +24,54 @@ class Hub(Record):
     endpoint: str = ""
 
 
+class _GpuValues(Record):
+    """A mistyped key here would quietly change plans, so it is refused."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class GpuCard(_GpuValues):
+    memory: Memory
+    """As `nvidia-smi` reports it."""
+    gigabytes_per_second: float | None = Field(None, gt=0)
+    teraflops: float | None = Field(None, gt=0)
+    """Dense, at 16 bits."""
+    compute_capability: float | None = Field(None, gt=0)
+    products: list[str] = Field([])
+    """Values of the nodes' product label."""
+    resource: str = "nvidia.com/gpu"
+
+
+class Taint(_GpuValues):
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+
+class GpuPool(_GpuValues):
+    """Nodes that an autoscaler starts on demand, and that may all be gone."""
+
+    gpu: str
+    node_labels: dict[str, str] = Field(min_length=1)
+    gpus_per_node: int = Field(1, ge=1, le=64)
+    max_nodes: int | None = Field(None, ge=0, le=100_000)
+    taints: list[Taint] = Field([])
+    resource: str | None = None
+
+
+class Gpus(_GpuValues):
+    cards: dict[str, GpuCard] = Field({})
+    prices: dict[str, Annotated[float, Field(ge=0)]] = Field({})
+    """Of one GPU for an hour, in any one currency."""
+    pools: list[GpuPool] = Field([])
+
+
 class Settings(Record):
     image: Images = Field(default_factory=Images)
     default_runtime: RuntimeName = "bundled"
     runtimes: dict[str, RuntimeSettings] = Field({})
     hub: Hub = Field(default_factory=Hub)
+    gpus: Gpus = Field(default_factory=Gpus)
 
     def own_image(self, name: str) -> str:
         """One of the images that `make images` builds."""

@@ -45,9 +45,19 @@ class Plan(Record):
     """Most requests that a replica runs at once."""
     max_num_batched_tokens: int
     """Most tokens in one step."""
+    memory_bytes: int | None = None
+    """All the memory of each GPU; on the CPU, the pod's limit."""
+    gpu_memory_utilization: float | None = None
+    """Share of each GPU's memory that the engine takes."""
+    limited_by: str | None = None
+    """What caps concurrencyPerReplica: `memory`, `slo` or `maxNumSeqs`."""
+    price_per_hour: float | None = None
+    """The peak's GPUs, at the chart's prices."""
     assumptions: list[str] = Field([])
     """What was defaulted or estimated."""
     warnings: list[str] = Field([])
     """What was asked for and may not be met."""
+    advice: list[str] = Field([])
+    """Changes that would fit or hold more, the least costly first."""
     rejected: list[RejectedChoice] = Field([])
     """Other choices, each with its reason."""

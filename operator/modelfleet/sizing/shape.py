@@ -14,6 +14,14 @@ class GpuShape(Record):
     memory_utilization: float
     node_terms: list[Json]
     """NodeSelectorTerms, any of which finds a node with this card."""
+    memory_bytes: int | None = None
+    """Each GPU's total, as CUDA reports it."""
+    bytes_per_second: float | None = None
+    flops: float | None = None
+    """With the bandwidth, each GPU's peak; absent for a card of unknown speed."""
+    whole_card: str | None = None
+    """For a slice or a share, the card that it is part of."""
+    card_fraction: float = 1
 
 
 class PodShape(Record):
@@ -29,6 +37,10 @@ class PodShape(Record):
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    request_tokens: int = 0
+    """The mean prompt plus response that the context was chosen for."""
+    misses_slo: bool = False
+    """Whether it was chosen though too slow for the SLO, as no choice was fast enough."""
 
 
 @dataclass(frozen=True)

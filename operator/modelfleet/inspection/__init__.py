@@ -1,0 +1,1 @@
+"""Reads a model from the hub or a folder, without downloading its weights."""

@@ -1,0 +1,151 @@
+"""What to change, and its effect: memory, then context, then the batch ceiling, and quantisation last.
+
+Each figure comes from planning again with that one change.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from modelfleet.api.spec import Spec
+from modelfleet.sizing.cards import Card
+from modelfleet.sizing.choices import (
+    cpu_memory_bytes,
+    fit_on_card,
+    fit_on_cpu,
+    memory_utilization,
+    valid_counts,
+)
+from modelfleet.sizing.facts import ModelFacts, Quantization
+from modelfleet.sizing.memory import MIB, QUANTIZED_PARTS, ceil_div
+from modelfleet.sizing.profiles import kv_element_bytes
+from modelfleet.sizing.replica import Replica
+
+_HIGH_UTILIZATION = 0.95
+_WORTHWHILE_GAIN = 1.1
+_FOUR_BIT_BYTES = (4 + 20 / 128) / 8  # With a scale and a zero point for each 128 weights.
+
+
+@dataclass(frozen=True)
+class _Adviser:
+    replica: Replica
+    card: Card | None
+
+    @property
+    def spec(self) -> Spec:
+        return self.replica.on.spec
+
+    def refit(self, model: ModelFacts | None = None, **engine: Any) -> Replica:
+        spec = self.spec.model_copy(update={"engine": self.spec.engine.model_copy(update=engine)})
+        model, profile = model or self.replica.on.model, self.replica.profile
+        if self.card is None:
+            return fit_on_cpu(spec, model, profile)
+        return fit_on_card(spec, model, profile, self.card, self.replica.on.gpus)
+
+    def effect(self, change: str, after: Replica) -> str | None:
+        before = self.replica
+        if after.short_bytes:
+            return None
+        if before.short_bytes:
+            return f"{change} would fit"
+        saves = after.replicas() < before.replicas()
+        if after.holds <= before.holds or not (saves or after.holds >= before.holds * _WORTHWHILE_GAIN):
+            return None
+        saving = f", and needs {after.replicas()} of the {before.replicas()} replicas" if saves else ""
+        return f"{change} holds {after.holds} requests, not {before.holds}{saving}"
+
+    def memory(self, other_cards: list[Card], node_gpus: int) -> Iterator[str | None]:
+        replica, card = self.replica, self.card
+        model, profile, gpus = replica.on.model, replica.profile, replica.on.gpus
+        if card is None:
+            if replica.short_bytes:
+                cpu = self.spec.hardware.cpu and self.spec.hardware.cpu.model_copy(update={"memory": None})
+                hardware = self.spec.hardware.model_copy(update={"cpu": cpu})
+                pod = self.spec.pod.model_copy(update={"resources": None})
+                planned = fit_on_cpu(
+                    self.spec.model_copy(update={"hardware": hardware, "pod": pod}), model, profile
+                )
+                least = ceil_div(replica.budget_bytes + replica.short_bytes, MIB)
+                usual = planned.budget_bytes // MIB
+                yield f"hardware.cpu.memory {least}Mi would fit (left out, it is planned at {usual}Mi)"
+            return
+        if not card.whole and memory_utilization(self.spec, card) < _HIGH_UTILIZATION:
+            after = self.refit(gpu_memory_utilization=_HIGH_UTILIZATION)
+            yield self.effect(f"gpuMemoryUtilization {_HIGH_UTILIZATION}", after)
+        if not replica.short_bytes:
+            return
+        for count in valid_counts(model, profile, 1 if card.whole else max(8, node_gpus)):
+            if count > gpus and not fit_on_card(self.spec, model, profile, card, count).short_bytes:
+                yield f"gpusPerReplica {count} would fit" + " on a node that has so many" * (
+                    count > node_gpus
+                )
+                break
+        for other in sorted(other_cards, key=lambda each: each.memory_bytes):
+            usable = other.memory_bytes > card.memory_bytes // card.sharers
+            usable = usable and not profile.card_refusal(model, other.compute_capability)
+            if usable and not fit_on_card(self.spec, model, profile, other, gpus).short_bytes:
+                yield f"{gpus} x {other.name} would fit"
+                break
+
+    def context(self) -> Iterator[str | None]:
+        replica = self.replica
+        lengths = [1 << power for power in range(24, 7, -1)]
+        for length in lengths if replica.short_bytes else ():
+            possible = replica.demand.least_tokens <= length < replica.context
+            if possible and (
+                effect := self.effect(f"maxModelLen {length}", self.refit(max_model_len=length))
+            ):
+                yield effect
+                return
+
+    def batch(self) -> Iterator[str | None]:
+        replica, engine = self.replica, self.spec.engine
+        if not replica.short_bytes and replica.limited_by == "maxNumSeqs":
+            seqs = min(2 * replica.seqs, replica.held_by_memory)
+            if replica.replicas() > 1 and seqs <= replica.step_tokens:
+                yield self.effect(f"maxNumSeqs {seqs}", self.refit(max_num_seqs=seqs))
+            return
+        if engine.max_num_seqs:
+            after = self.refit(max_num_seqs=None)
+            yield self.effect(f"maxNumSeqs {after.seqs}", after)
+        if engine.max_num_batched_tokens:
+            after = self.refit(max_num_batched_tokens=None)
+            yield self.effect(f"maxNumBatchedTokens {after.step_tokens}", after)
+
+    def quantization(self) -> Iterator[str | None]:
+        model, profile = self.replica.on.model, self.replica.profile
+        if kv_element_bytes(self.spec, model) > 1:
+            for dtype in [each for each in ("fp8", "int8") if each in profile.kv_cache_dtypes][:1]:
+                yield self.effect(f"kvCacheDtype {dtype}", self.refit(kv_cache_dtype=dtype))
+        if not model.quantization and not self.spec.engine.quantization:
+            for method in profile.quantizations:
+                yield self.effect(f"quantization {method}", self.refit(quantization=method))
+        if "awq" in profile.checkpoint_quantizations and (
+            not model.quantization or model.quantization.bits > 4
+        ):
+            yield self.effect(
+                "a 4-bit checkpoint (AWQ or GPTQ)", self.refit(_in_four_bits(model), quantization=None)
+            )
+
+
+def _in_four_bits(model: ModelFacts) -> ModelFacts:
+    packed = {name: int(getattr(model.parameters, name) * _FOUR_BIT_BYTES) for name in QUANTIZED_PARTS}
+    return model.model_copy(
+        update={
+            "quantization": Quantization(method="awq", bits=4),
+            "weights_bytes": model.weights_bytes.model_copy(update=packed),
+        }
+    )
+
+
+def advise(replica: Replica, card: Card | None, other_cards: list[Card], node_gpus: int) -> list[str]:
+    adviser = _Adviser(replica, card)
+    if card is None and cpu_memory_bytes(replica.on.spec) is None:
+        return []  # Its memory was planned to suit, so nothing binds it.
+    kinds = (
+        adviser.memory(other_cards, node_gpus),
+        adviser.context(),
+        adviser.batch(),
+        adviser.quantization(),
+    )
+    return [line for kind in kinds for line in kind if line]

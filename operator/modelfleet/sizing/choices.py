@@ -1,0 +1,165 @@
+"""Each way to lay a replica on the hardware, and the order in which they are preferred."""
+
+import math
+from dataclasses import dataclass
+
+from modelfleet.api.spec import Spec
+from modelfleet.api.units import memory_bytes
+from modelfleet.sizing.cards import Card
+from modelfleet.sizing.demand import wanted_context
+from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.memory import GIB, format_bytes
+from modelfleet.sizing.placement import quantity
+from modelfleet.sizing.profiles import Deployment, EngineProfile
+from modelfleet.sizing.replica import Replica, fit_cpu_replica, fit_replica
+from modelfleet.sizing.roofline import cpu_speed
+from modelfleet.sizing.supply import Offer, Supply
+
+_UTILIZATION = 0.92
+_CUDA_CONTEXT_BYTES = 0.75 * GIB
+_USEFUL_REQUESTS = 4
+
+
+def memory_utilization(spec: Spec, card: Card) -> float:
+    """By default, leaves room for the CUDA context, and on a shared card for the other pods."""
+    room = 1 / card.sharers - _CUDA_CONTEXT_BYTES / card.usable_bytes
+    planned = max(0.01, math.floor(100 * min(_UTILIZATION / card.sharers, room) + 1e-9) / 100)
+    return spec.engine.gpu_memory_utilization or planned
+
+
+def fit_on_card(spec: Spec, model: ModelFacts, profile: EngineProfile, card: Card, gpus: int) -> Replica:
+    budget_bytes = int(card.usable_bytes * memory_utilization(spec, card))
+    return fit_replica(Deployment(spec, model, gpus), profile, card.speed, budget_bytes)
+
+
+def cpu_cores(spec: Spec) -> float:
+    return (spec.hardware.cpu and spec.hardware.cpu.cores) or 1
+
+
+def cpu_memory_bytes(spec: Spec) -> int | None:
+    """The memory that the spec gives a replica. A limit under `pod.resources` binds it as well."""
+    cpu, resources = spec.hardware.cpu, spec.pod.resources
+    asked = memory_bytes(cpu.memory) if cpu and cpu.memory else None
+    limit = int(quantity(resources.limits.get("memory", 0))) if resources else 0
+    return min((amount for amount in (asked, limit or None) if amount is not None), default=None)
+
+
+def fit_on_cpu(spec: Spec, model: ModelFacts, profile: EngineProfile) -> Replica:
+    on, memory = Deployment(spec, model, 0), cpu_memory_bytes(spec)
+    speed = cpu_speed(cpu_cores(spec), quantized=spec.engine.quantization is not None)
+    return fit_cpu_replica(on, profile, speed) if memory is None else fit_replica(on, profile, speed, memory)
+
+
+def splits_groups(model: ModelFacts, gpus: int) -> bool:
+    """Whether a GPU's share of a layer would end inside a group of weights that share a scale."""
+    packed = model.quantization
+    if gpus == 1 or not packed or not packed.group_size or packed.method == "mxfp4":
+        return False
+    width = model.experts.width if model.experts else model.intermediate_size
+    return width % (gpus * packed.group_size) != 0
+
+
+@dataclass(frozen=True)
+class Choice:
+    offer: Offer
+    preference: int
+    """Its place in `hardware.gpus`."""
+    replica: Replica
+    gpu_price: float | None
+    quota_gpus: int | None
+
+    @property
+    def gpus(self) -> int:
+        return self.replica.on.gpus
+
+    @property
+    def total_gpus(self) -> int:
+        return self.gpus * self.replica.replicas()
+
+    @property
+    def price(self) -> float | None:
+        return None if self.gpu_price is None else self.gpu_price * self.total_gpus
+
+    @property
+    def is_over_quota(self) -> bool:
+        return self.quota_gpus is not None and self.quota_gpus < self.gpus
+
+    @property
+    def first_replicas(self) -> int:
+        """What the service will ask the scheduler for."""
+        spec, planned = self.replica.on.spec, self.replica.replicas()
+        bounded = max(
+            min(planned, spec.autoscaling.max_replicas or planned), spec.autoscaling.min_replicas or 0
+        )
+        return max(1, bounded if spec.replicas is None else spec.replicas)
+
+    @property
+    def startable_replicas(self) -> int:
+        by_quota = None if self.quota_gpus is None else self.quota_gpus // self.gpus
+        limits = (self.first_replicas, self.offer.free_replicas(self.gpus), by_quota)
+        return min(limit for limit in limits if limit is not None)
+
+    @property
+    def is_cramped(self) -> bool:
+        """With no traffic to meet, the cheapest replica that merely starts would be of little use."""
+        replica, on = self.replica, self.replica.on
+        cut = replica.context < wanted_context(on.spec, on.model, replica.profile.paged)
+        return not replica.demand.volume_given and (cut or replica.held_by_memory < _USEFUL_REQUESTS)
+
+    def merits(self) -> list[tuple[float, str]]:
+        """What decides between choices that fit, weightiest first: a figure to keep low, and its meaning."""
+        replica, startable = self.replica, self.startable_replicas
+        takes = f"takes {self.total_gpus} GPU{'s' * (self.total_gpus > 1)}"
+        memory = self.total_gpus * self.offer.card.memory_bytes // self.offer.card.sharers
+        price = self.price
+        return [
+            (startable == 0, "no node has enough of them free"),
+            (len(replica.missed_slos), f"too slow for slo.{' and slo.'.join(replica.missed_slos)}"),
+            (
+                startable < self.first_replicas,
+                f"only {startable} of {self.first_replicas} replicas could start",
+            ),
+            (self.preference, f"later in hardware.gpus ({takes})"),
+            (self.is_cramped, f"holds only {replica.holds} requests, with a context of {replica.context}"),
+            (price is None, f"has no price in the chart's gpus.prices ({takes})"),
+            (round(price or 0, 6), f"costs {price or 0:.2f} an hour ({takes})"),
+            (self.total_gpus, takes),
+            (memory, f"{takes} too, with more memory than is needed"),
+            (self.gpus, f"{takes} too, in larger replicas"),
+        ]
+
+    def rank(self) -> tuple[float, ...]:
+        return tuple(figure for figure, _ in self.merits())
+
+    def why_not(self, chosen: "Choice | None") -> str:
+        if short := self.replica.short_bytes:
+            return f"{format_bytes(short)} short{' on each GPU' * (self.gpus > 1)}"
+        if self.is_over_quota or chosen is None:
+            return f"the ResourceQuota leaves {self.quota_gpus} of {self.offer.card.resource}"
+        pairs = zip(self.merits(), chosen.rank(), strict=True)
+        return next((meaning for (own, meaning), best in pairs if own != best), "no better")
+
+
+def choices_on(
+    offer: Offer, preference: int, spec: Spec, model: ModelFacts, profile: EngineProfile, supply: Supply
+) -> list[Choice] | str:
+    """Each valid count of this card, or why there is none."""
+    card, given = offer.card, spec.hardware.gpus_per_replica
+    if refusal := profile.card_refusal(model, card.compute_capability):
+        return refusal
+    if card.whole and (given or 1) > 1:
+        return "a replica can't span slices or shares of cards"
+    if given and given > offer.node_gpus and not supply.offline:
+        return f"no node has more than {offer.node_gpus}, and hardware.gpusPerReplica is {given}"
+    counts = [given] if given else valid_counts(model, profile, 1 if card.whole else offer.node_gpus)
+    quota, price = supply.quota.get(card.resource), supply.catalogue.price(card)
+    quota_gpus = None if quota is None else int(quota)
+    return [
+        Choice(offer, preference, fit_on_card(spec, model, profile, card, gpus), price, quota_gpus)
+        for gpus in counts
+    ]
+
+
+def valid_counts(model: ModelFacts, profile: EngineProfile, most: int) -> list[int]:
+    counts = range(1, min(most, 64) + 1)
+    return [gpus for gpus in counts if profile.can_split(model, gpus) and not splits_groups(model, gpus)]

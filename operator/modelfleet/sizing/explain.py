@@ -1,0 +1,148 @@
+"""A planned replica as `status.plan`: its figures, and in words what was assumed and what may fail."""
+
+from collections.abc import Iterator
+
+from modelfleet.api.plan import Plan
+from modelfleet.api.spec import MAX_REPLICAS
+from modelfleet.sizing.choices import splits_groups
+from modelfleet.sizing.demand import wanted_context
+from modelfleet.sizing.memory import format_bytes, rule_of_thumb_bytes
+from modelfleet.sizing.profiles import kv_element_bytes
+from modelfleet.sizing.replica import Replica
+from modelfleet.sizing.shape import GpuShape
+
+_BITS_AT_LOAD = {"int8": 8, "fp8": 8, "int4": 4}
+
+
+def explain(replica: Replica, gpu: GpuShape | None, gpu_price: float | None) -> Plan:
+    """For a replica that is short of memory: the same figures, and no replicas."""
+    on, profile, fits = replica.on, replica.profile, not replica.short_bytes
+    pool = max(replica.pool_bytes, 0)
+    replicas = replica.replicas() if fits else 0
+    return Plan(
+        runtime=profile.name,
+        gpu=gpu.name if gpu else None,
+        gpus_per_replica=on.gpus,
+        replicas=replicas,
+        concurrency=replica.concurrency(),
+        concurrency_per_replica=replica.holds if fits else 0,
+        weights_bytes=replica.weights_bytes,
+        kv_cache_bytes=pool,
+        overhead_bytes=replica.overhead_bytes,
+        kv_bytes_per_token=replica.cache.token_bytes,
+        kv_cache_tokens=profile.capacity_tokens(on, pool, replica.context, replica.step_tokens),
+        rule_of_thumb_bytes=_rule_of_thumb_bytes(replica),
+        max_model_len=replica.context,
+        max_num_seqs=replica.seqs,
+        max_num_batched_tokens=replica.step_tokens,
+        memory_bytes=gpu.memory_bytes if gpu else replica.budget_bytes,
+        gpu_memory_utilization=gpu.memory_utilization if gpu else None,
+        limited_by=replica.limited_by if fits else "memory",
+        price_per_hour=round(gpu_price * on.gpus * replicas, 4) if fits and gpu_price is not None else None,
+        assumptions=[*_model_assumptions(replica), *(_traffic_assumptions(replica) if fits else ())],
+        warnings=[*_model_warnings(replica), *(_traffic_warnings(replica, gpu) if fits else ())],
+    )
+
+
+def _rule_of_thumb_bytes(replica: Replica) -> int:
+    spec, model = replica.on.spec, replica.on.model
+    bits = (
+        model.quantization.bits
+        if model.quantization
+        else _BITS_AT_LOAD.get(spec.engine.quantization or "", 16)
+    )
+    token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * kv_element_bytes(spec, model)
+    tokens = replica.concurrency() * replica.demand.tokens
+    return rule_of_thumb_bytes(model.parameters.total, bits, token_bytes, tokens)
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def _model_assumptions(replica: Replica) -> Iterator[str]:
+    model = replica.on.model
+    for doubt in (*model.estimates, *(model.draft.estimates if model.draft else ())):
+        yield f"This plan is an estimate: {doubt}."
+    if not model.weights_measured:
+        yield "The weights are worked out from the config; the files' headers were not read."
+    if model.parameters.encoder:
+        yield "The memory for encoding images or audio is an estimate."
+    if model.state_layers:
+        state = format_bytes(replica.cache.state_bytes)
+        yield f"Recurrent layers keep an estimated {state} for each request, whatever its length."
+    if model.window_layers and model.window_tokens < replica.context:
+        layers = f"{model.window_layers} of {model.layers} layers"
+        yield f"{layers} keep only a window of {model.window_tokens} tokens, so long requests cost less."
+
+
+def _traffic_assumptions(replica: Replica) -> Iterator[str]:
+    demand, spec = replica.demand, replica.on.spec
+    if not demand.volume_given:
+        held = f"{replica.holds} requests of {demand.tokens} tokens"
+        yield f"No traffic was given, so one replica is planned. It holds {held}."
+    guesses = [
+        f"{name} {tokens}"
+        for name, tokens, given in (
+            ("promptTokens", demand.prompt_tokens, demand.prompt_given),
+            ("outputTokens", demand.output_tokens, demand.output_given),
+        )
+        if not given
+    ]
+    if demand.qps and not spec.traffic.peak_factor:
+        guesses.append(f"peakFactor {demand.peak_factor:g}")
+    if guesses:
+        yield f"Defaults for traffic: {', '.join(guesses)}."
+    if demand.qps and not demand.response_seconds:
+        yield f"responseSeconds is estimated at {format_seconds(replica.response_seconds)}."
+    if demand.qps and replica.roofline and replica.replicas() > replica.replicas_to_hold():
+        rate = replica.roofline.requests_per_second(replica.holds)
+        yield (
+            f"Speed sets the replicas, where memory alone would need {replica.replicas_to_hold()}: each can "
+            f"prefill and decode about {rate:.3g} uncached requests a second, and the peak is "
+            f"{demand.qps * demand.peak_factor:g}."
+        )
+
+
+def _model_warnings(replica: Replica) -> Iterator[str]:
+    on = replica.on
+    if on.model.estimates:
+        yield f"These figures are an estimate and may be far off: {on.model.estimates[0]}."
+    if on.gpus and splits_groups(on.model, on.gpus):
+        yield (
+            f"Over {on.gpus} GPUs the checkpoint's quantisation groups don't divide evenly, and the engine "
+            "may refuse to load it. Leave hardware.gpusPerReplica out to have a count that does."
+        )
+
+
+def _traffic_warnings(replica: Replica, gpu: GpuShape | None) -> Iterator[str]:
+    demand, spec, roofline = replica.demand, replica.on.spec, replica.roofline
+    hardware = f"{gpu.count} x {gpu.name}" if gpu else "this CPU"
+    wanted = wanted_context(spec, replica.on.model, replica.profile.paged)
+    if replica.context < wanted:
+        yield f"maxModelLen is {replica.context}, where {wanted} would suit; longer requests are refused."
+    if replica.context_bytes > replica.safe_pool_bytes:
+        spare = format_bytes(replica.pool_bytes - replica.context_bytes)
+        yield f"One request of maxModelLen leaves only {spare}, within this plan's error: it may not start."
+    for name, seconds in replica.missed_slos.items():
+        yield (
+            f"slo.{name} of {getattr(spec.slo, name)} is out of reach: {hardware} takes about "
+            f"{format_seconds(seconds)} for a lone request."
+        )
+    if roofline and demand.response_seconds and demand.response_seconds < roofline.response_seconds(1):
+        yield (
+            f"responseSeconds of {demand.response_seconds:g} is out of reach: {hardware} takes about "
+            f"{format_seconds(roofline.response_seconds(1))} for a lone request, so more will be in flight."
+        )
+    if not roofline and (demand.qps or spec.slo.ttft or spec.slo.tpot):
+        yield (
+            f"The speed of {hardware} is unknown, so only memory was planned for, not prefill or the SLO. "
+            "Add the card to the chart's gpus.cards."
+        )
+    bounds = {"replicas": spec.replicas}
+    if spec.replicas is None:
+        bounds = {"autoscaling.maxReplicas": spec.autoscaling.max_replicas, "the limit": MAX_REPLICAS}
+    for name, bound in bounds.items():
+        if bound and bound < replica.replicas():
+            yield f"The peak needs {replica.replicas()} replicas, but {name} is {bound}."
+            break

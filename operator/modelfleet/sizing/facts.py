@@ -1,0 +1,104 @@
+"""What a checkpoint is, whatever runs it. Revisions store this, so fields may only be added."""
+
+from typing import Self
+
+from pydantic import Field
+
+from modelfleet.api.base import Record
+
+
+class UnsupportedModel(ValueError):
+    """The checkpoint is not a language model that can be sized. The message says why."""
+
+
+class Parts(Record):
+    """A count or a size for each part of a model that is split or quantised in its own way."""
+
+    embedding: int = 0
+    """The input embedding and, unless tied to it, the output head."""
+    attention: int = 0
+    """Query and output projections, and recurrent mixers."""
+    key_value: int = 0
+    """Key and value projections, which split no further than the KV heads."""
+    feed_forward: int = 0
+    """Dense layers and shared experts."""
+    experts: int = 0
+    latent: int = 0
+    """MLA's down projections, whole on every GPU."""
+    replicated: int = 0
+    """Norms, routers and positions: whole on every GPU, and never quantised."""
+    encoder: int = 0
+    """Vision and audio towers."""
+
+    @property
+    def total(self) -> int:
+        return sum(getattr(self, name) for name in type(self).model_fields)
+
+
+class Experts(Record):
+    count: int
+    active: int
+    """Experts that each token is routed to."""
+    width: int
+
+
+class Quantization(Record):
+    method: str
+    bits: float
+    """Nominal bits a weight, without scales and zero points."""
+    group_size: int | None = None
+    """Weights that share a scale. A GPU's shard must hold whole groups."""
+    kv_cache_dtype: str | None = None
+    """The KV type that the checkpoint was calibrated for and asks for."""
+
+
+class ModelFacts(Record):
+    architecture: str
+    commit: str | None = None
+    model_type: str = ""
+    file_format: str | None = None
+    """`safetensors`, `pytorch` or `gguf`; absent when only the config was read."""
+    gguf_file: str | None = None
+    """The chosen file, or the first of its shards."""
+    download_bytes: int
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    tied_embeddings: bool
+    context_tokens: int | None = None
+    """The longest sequence that the model has positions for."""
+    dtype_bytes: int = 2
+    """Bytes of an unquantised weight in the files."""
+
+    activation: str = "silu"
+    biases: bool = False
+    """Whether the config turns on attention or MLP biases."""
+    rope_scaling: str | None = None
+
+    full_layers: int
+    """Layers that keep every token's keys and values."""
+    window_layers: int = 0
+    window_tokens: int = 0
+    state_layers: int = 0
+    """Mamba and other recurrent layers, which keep a fixed state for each sequence."""
+    state_bytes: int = 0
+    """One such layer's state."""
+    latent_size: int = 0
+    """With MLA, the values that a layer keeps for a token."""
+
+    experts: Experts | None = None
+    quantization: Quantization | None = None
+    parameters: Parts
+    weights_bytes: Parts
+    """As loaded on one GPU, with unquantised weights at 16 bits."""
+    weights_measured: bool = False
+    """Whether `weights_bytes` was summed from the files' headers, not derived from the config."""
+    estimates: list[str] = Field([])
+    """Why these facts may be wrong. Empty for an architecture that is known."""
+
+    draft: Self | None = None

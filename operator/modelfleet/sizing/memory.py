@@ -1,0 +1,102 @@
+"""The bytes that a model's weights and KV cache take on each GPU of a replica."""
+
+from dataclasses import dataclass
+
+from modelfleet.sizing.facts import ModelFacts
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+_MXFP4_HIDDEN_TILE = 256
+_MXFP4_WIDTH_TILE = 128
+QUANTIZED_PARTS = ("attention", "key_value", "feed_forward", "experts", "latent")
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if abs(count) >= GIB else f"{count / MIB:.0f} MiB"
+
+
+def gpu_weights_bytes(model: ModelFacts, gpus: int, bytes_at_load: float | None = None) -> int:
+    """`bytes_at_load` is what a weight takes when the engine quantises it while loading."""
+    parts = model.weights_bytes
+    if bytes_at_load and not model.quantization:
+        packed = {name: int(getattr(model.parameters, name) * bytes_at_load) for name in QUANTIZED_PARTS}
+        parts = parts.model_copy(update=packed)
+    experts = float(parts.experts)
+    if model.experts and model.quantization and model.quantization.method == "mxfp4":
+        # MXFP4 kernels pad each GPU's share of an expert to whole tiles.
+        width = ceil_div(model.experts.width, gpus)
+        padded = round_up(width, _MXFP4_WIDTH_TILE) * round_up(model.hidden_size, _MXFP4_HIDDEN_TILE)
+        experts *= padded / (width * model.hidden_size)
+    split = parts.embedding + parts.attention + parts.feed_forward + parts.encoder + experts
+    # The rotary table is built while loading, and engines count it with the weights.
+    rotary = (model.context_tokens or 0) * model.head_dim * 2 if not model.state_layers else 0
+    whole = parts.latent + parts.replicated + rotary
+    return int(split / gpus + parts.key_value / min(gpus, model.kv_heads) + whole)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What a sequence takes from the pool, on each GPU."""
+
+    page_tokens: int
+    full_bytes: int
+    """A token, over all the layers that keep every token."""
+    window_bytes: int = 0
+    """A token, over all the layers that keep a window."""
+    window_tokens: int = 0
+    state_bytes: int = 0
+    """A sequence, over all the recurrent layers."""
+
+    @property
+    def token_bytes(self) -> int:
+        return self.full_bytes + self.window_bytes
+
+    def sequence_bytes(self, tokens: int, step_tokens: int = 0) -> int:
+        """A window also keeps the tokens of a step under way, and may straddle one more page."""
+        window = round_up(self.window_tokens + step_tokens, self.page_tokens) + self.page_tokens
+        kept = round_up(tokens, self.page_tokens)
+        return kept * self.full_bytes + min(kept, window) * self.window_bytes + self.state_bytes
+
+
+def gpu_cache(model: ModelFacts, gpus: int, element_bytes: int, page_tokens: int) -> Cache:
+    """The layout of an engine that draws every kind of layer's pages from one pool, as vLLM does."""
+    # An MLA latent is whole on every GPU, and KV heads are repeated once GPUs outnumber them.
+    values = model.latent_size or 2 * ceil_div(model.kv_heads, gpus) * model.head_dim
+    layer_bytes = values * element_bytes
+    full, window, state = _in_equal_groups(model.full_layers, model.window_layers, model.state_layers)
+    state_bytes = ceil_div(model.state_bytes, gpus)
+    if state and full + window:
+        # Pages are all one size, so attention's grow until one holds a recurrent layer's state.
+        page_tokens = round_up(ceil_div(state_bytes, layer_bytes), page_tokens)
+        state_bytes = page_tokens * layer_bytes
+    draft_bytes = gpu_cache(model.draft, gpus, element_bytes, page_tokens).token_bytes if model.draft else 0
+    return Cache(
+        page_tokens,
+        full * layer_bytes + draft_bytes,
+        window * layer_bytes,
+        model.window_tokens,
+        state * state_bytes,
+    )
+
+
+def _in_equal_groups(*counts: int) -> list[int]:
+    """Layers share pages in groups of one size, and each kind's last group is padded."""
+    fewest, most = min(filter(None, counts), default=1), max(counts)
+    group = most if fewest <= most < 1.5 * fewest else fewest
+    return [round_up(count, group) for count in counts]
+
+
+def rule_of_thumb_bytes(
+    parameters: int, weight_bits: float, kv_bytes_per_token: int = 0, tokens: int = 0, slack: float = 1.15
+) -> int:
+    """The sum that buyers know, shown beside the exact one."""
+    return round((parameters * weight_bits / 8 + tokens * kv_bytes_per_token) * slack)

@@ -1,0 +1,229 @@
+"""Chooses the hardware and the engine's limits for a service."""
+
+import math
+from dataclasses import replace
+
+from modelfleet.api.plan import Plan, RejectedChoice
+from modelfleet.api.spec import Spec
+from modelfleet.settings import Settings
+from modelfleet.sizing.advice import advise
+from modelfleet.sizing.cards import Card, Catalogue
+from modelfleet.sizing.choices import Choice, choices_on, cpu_cores, fit_on_cpu, memory_utilization
+from modelfleet.sizing.demand import read_demand, wanted_context
+from modelfleet.sizing.explain import explain
+from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.memory import MIB, format_bytes
+from modelfleet.sizing.profiles import Deployment, EngineProfile
+from modelfleet.sizing.refusals import check_servable, does_not_fit, no_usable_gpu
+from modelfleet.sizing.replica import Replica
+from modelfleet.sizing.roofline import Speed, cpu_speed
+from modelfleet.sizing.shape import GpuShape, PodShape, Sizing, Unplannable
+from modelfleet.sizing.supply import Offer, Supply
+
+_MOST_REJECTED = 20
+_SHORTFALL_WARNED = 0.1
+_SHARE_OF_NODE = 0.5  # Of a GPU's part of its node's cores and memory, so daemons never keep a pod off.
+
+
+def size_service(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: Supply) -> Sizing:
+    check_servable(spec, facts, profile)
+    if spec.hardware.cpu:
+        return _size_on_cpu(spec, facts, profile, supply)
+
+    offers, absent = _allowed_offers(spec, supply)
+    choices: list[Choice] = []
+    rejected = [RejectedChoice(gpu=name, reason=reason) for name, reason in absent.items()]
+    for preference, offer in offers:
+        found = choices_on(offer, preference, spec, facts, profile, supply)
+        if isinstance(found, str):
+            rejected.append(RejectedChoice(gpu=offer.card.name, reason=found))
+        else:
+            choices += found
+    if not choices:
+        raise no_usable_gpu(spec, supply, rejected, any_offered=bool(offers))
+
+    best = min(choices, key=_standing)
+    usable = not best.replica.short_bytes and not best.is_over_quota
+    gpu = _gpu_shape(spec, best)
+    plan = explain(best.replica, gpu, best.gpu_price)
+    typos = [name for name in absent if not supply.catalogue.find(name)]
+    plan = plan.model_copy(
+        update={
+            "advice": advise(best.replica, best.offer.card, supply.catalogue.cards, best.offer.node_gpus),
+            "warnings": [*plan.warnings, *(_supply_warnings(best, typos) if usable else ())],
+            "rejected": [*_runners_up(choices, best, usable), *rejected][:_MOST_REJECTED],
+        }
+    )
+    if best.replica.short_bytes:
+        raise does_not_fit(best.replica, plan)
+    if best.is_over_quota:
+        raise Unplannable(
+            "QuotaExceeded",
+            f"A replica needs {best.gpus} of {gpu.resource}, and the namespace's ResourceQuota leaves "
+            f"{best.quota_gpus}. Raise the quota, or free GPUs in this namespace.",
+            plan,
+        )
+    offer, wanted_bytes = best.offer, profile.host_bytes_per_gpu
+    cores = min(1, (offer.cores_per_gpu or math.inf) * _SHARE_OF_NODE) * best.gpus
+    host_bytes = int(min(wanted_bytes, (offer.host_bytes_per_gpu or math.inf) * _SHARE_OF_NODE)) * best.gpus
+    shape = _pod_shape(best.replica, gpu, max(0.01, round(cores, 2)), max(MIB, host_bytes - host_bytes % MIB))
+    return _sizing(plan, shape, best.replica)
+
+
+def size_on_shape(
+    spec: Spec, facts: ModelFacts, profile: EngineProfile, shape: PodShape, settings: Settings
+) -> Sizing | None:
+    """The plan for other traffic on the same pods, or None if no number of them would serve it."""
+    try:
+        wanted = wanted_context(spec, facts, profile.paged)
+    except Unplannable:
+        return None
+    demand, context, gpu = read_demand(spec), shape.max_model_len, shape.gpu
+    # A context of twice the mean is worth keeping, to spare the pods a restart.
+    outgrown = demand.within(wanted).tokens > shape.request_tokens and context < min(
+        wanted, 2 * demand.tokens
+    )
+    if demand.least_tokens > context or (demand.tokens_given and outgrown):
+        return None
+
+    on = Deployment(spec, facts, gpu.count if gpu else 0)
+    speed: Speed | None = cpu_speed(shape.cpu_cores, quantized=spec.engine.quantization is not None)
+    price = None
+    if gpu:
+        speed = Speed(gpu.bytes_per_second, gpu.flops) if gpu.bytes_per_second and gpu.flops else None
+        price = Catalogue(settings).price(
+            Card(gpu.name, 0, whole=gpu.whole_card or "", fraction=gpu.card_fraction)
+        )
+    limits = context, shape.max_num_seqs, shape.max_num_batched_tokens
+    weights, cache = profile.weights_bytes(on), profile.cache(on)
+    replica = Replica(on, profile, demand.within(context), speed, weights, cache, 0, *limits)
+    # The stored pool stands, even if this release would work the overhead out differently.
+    replica = replace(replica, budget_bytes=weights + replica.overhead_bytes + shape.kv_cache_bytes)
+    if replica.short_bytes or (replica.missed_slos and not shape.misses_slo):
+        return None
+    return _sizing(explain(replica, gpu, price), shape, replica)
+
+
+def capacity_warning(plan: Plan, measured_kv_tokens: int) -> str | None:
+    planned = plan.kv_cache_tokens
+    if measured_kv_tokens >= planned * (1 - _SHORTFALL_WARNED):
+        return None
+    return (
+        f"The engine's KV cache holds {measured_kv_tokens} tokens, {1 - measured_kv_tokens / planned:.0%} "
+        f"short of the planned {planned}, so a replica may hold fewer requests than planned. Look for other "
+        "users of its memory, or for an engine.image or engine.extraArgs that changes how it is spent."
+    )
+
+
+def _size_on_cpu(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: Supply) -> Sizing:
+    replica = fit_on_cpu(spec, facts, profile)
+    plan = explain(replica, None, None).model_copy(update={"advice": advise(replica, None, [], 0)})
+    if replica.short_bytes:
+        raise does_not_fit(replica, plan)
+    cores, memory = cpu_cores(spec), replica.budget_bytes
+    for resource, asked, show in (("cpu", cores, "{:g}".format), ("memory", memory, format_bytes)):
+        if asked > (left := supply.quota.get(resource, math.inf)) + 1e-9:
+            raise Unplannable(
+                "QuotaExceeded",
+                f"A replica needs {show(asked)} of {resource}, and the namespace's ResourceQuota leaves "
+                f"{show(left)}. Raise the quota, or ask for less under hardware.cpu.",
+                plan,
+            )
+    return _sizing(plan, _pod_shape(replica, None, cores, memory), replica)
+
+
+def _allowed_offers(spec: Spec, supply: Supply) -> tuple[list[tuple[int, Offer]], dict[str, str]]:
+    """Each with its place in the user's order; and the names that match none, with why."""
+    if spec.hardware.gpus is None:
+        return [(0, offer) for offer in supply.offers], {}
+    offers: list[tuple[int, Offer]] = []
+    absent = {}
+    for preference, name in enumerate(spec.hardware.gpus):
+        named = supply.named(name)
+        offers += [(preference, offer) for offer in named if all(offer != seen for _, seen in offers)]
+        if not named:
+            known = supply.catalogue.find(name)
+            absent[known[0].name if len(known) == 1 else name] = (
+                "no usable node has it" if known else "unknown card"
+            )
+    return offers, absent
+
+
+def _standing(choice: Choice) -> tuple[float, ...]:
+    """Those that fit by their merits; then those that only the quota stops; then the nearest misses."""
+    if choice.replica.short_bytes:
+        return 2, choice.replica.short_bytes
+    return (1, choice.gpus) if choice.is_over_quota else (0, *choice.rank())
+
+
+def _runners_up(choices: list[Choice], best: Choice, usable: bool) -> list[RejectedChoice]:
+    """Every other count of the chosen card, and the best count of each other card."""
+    shown: list[Choice] = []
+    for choice in sorted(choices, key=_standing):
+        if choice is not best and (
+            choice.offer is best.offer or all(choice.offer is not c.offer for c in shown)
+        ):
+            shown.append(choice)
+    return [
+        RejectedChoice(
+            gpu=c.offer.card.name, gpus_per_replica=c.gpus, reason=c.why_not(best if usable else None)
+        )
+        for c in shown
+    ]
+
+
+def _supply_warnings(choice: Choice, typos: list[str]) -> list[str]:
+    card, wanted, given = choice.offer.card, choice.first_replicas, choice.replica.on.spec.engine
+    warnings = [f"hardware.gpus names {name!r}, which is no known card and is on no node." for name in typos]
+    free = choice.offer.free_replicas(choice.gpus)
+    if free is not None and free < wanted:
+        warnings.append(f"Free {card.name} GPUs hold {free} of {wanted} replicas; the rest will be pending.")
+    if choice.quota_gpus is not None and choice.quota_gpus < wanted * choice.gpus:
+        warnings.append(
+            f"The ResourceQuota leaves {choice.quota_gpus} of the {wanted * choice.gpus} GPUs needed."
+        )
+    if card.sharers > 1:
+        greedy = (given.gpu_memory_utilization or 0) > 1 / card.sharers
+        warnings.append(
+            f"{card.sharers} pods share each {card.whole}, and nothing keeps them from each other's memory"
+            + ("; engine.gpuMemoryUtilization takes more than an equal share." if greedy else ".")
+        )
+    if choice.gpus > choice.offer.node_gpus:
+        warnings.append(f"A replica needs one node with {choice.gpus} GPUs; few have more than 8.")
+    return warnings
+
+
+def _gpu_shape(spec: Spec, choice: Choice) -> GpuShape:
+    card = choice.offer.card
+    return GpuShape(
+        name=card.name,
+        resource=card.resource,
+        count=choice.gpus,
+        memory_utilization=memory_utilization(spec, card),
+        node_terms=list(choice.offer.node_terms),
+        memory_bytes=card.usable_bytes,
+        bytes_per_second=card.speed and card.speed.bytes_per_second,
+        flops=card.speed and card.speed.flops,
+        whole_card=card.whole or None,
+        card_fraction=card.fraction,
+    )
+
+
+def _pod_shape(replica: Replica, gpu: GpuShape | None, cores: float, host_bytes: int) -> PodShape:
+    model = replica.on.model
+    return PodShape(
+        gpu=gpu,
+        cpu_cores=cores,
+        host_memory_bytes=host_bytes,
+        download_bytes=model.download_bytes + (model.draft.download_bytes if model.draft else 0),
+        kv_cache_bytes=replica.pool_bytes,
+        max_model_len=replica.context,
+        max_num_seqs=replica.seqs,
+        max_num_batched_tokens=replica.step_tokens,
+        request_tokens=replica.demand.tokens,
+        misses_slo=bool(replica.missed_slos),
+    )
+
+
+def _sizing(plan: Plan, shape: PodShape, replica: Replica) -> Sizing:
+    return Sizing(plan, shape, mean_replicas=replica.replicas(1 / replica.demand.peak_factor))

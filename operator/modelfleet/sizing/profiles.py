@@ -1,0 +1,250 @@
+"""How each runtime uses memory, and what it can run."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from modelfleet.api.spec import Spec
+from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.memory import GIB, Cache, gpu_cache, gpu_weights_bytes
+from modelfleet_engine import footprint
+
+_ENCODER_BYTES = 1.5 * GIB
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What the memory of one replica depends on, its batch limits aside."""
+
+    spec: Spec
+    model: ModelFacts
+    gpus: int
+    """0 on the CPU."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineProfile:
+    """An engine built on PyTorch. A runtime that differs overrides the methods."""
+
+    name: str
+    architectures: tuple[str, ...] | None
+    """None when the list is the engine's own affair."""
+    file_formats: tuple[str, ...]
+    checkpoint_quantizations: tuple[str, ...]
+    quantizations: Mapping[str, float]
+    """What it can do at load, and the bytes that a weight then takes."""
+    kv_cache_dtypes: tuple[str, ...]
+    speculative_methods: tuple[str, ...]
+    host_bytes_per_gpu: int
+    paged: bool = True
+    """Whether KV is taken as tokens come. If not, each request reserves the whole context."""
+    page_tokens: int = 16
+
+    def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        """What this engine can't do of what is asked, as the end of a sentence."""
+        engine, packed = spec.engine, model.quantization
+        if model.file_format and model.file_format not in self.file_formats:
+            return f"load {model.file_format} files"
+        if self.architectures is not None and model.architecture not in self.architectures:
+            return f"run {model.architecture}"
+        if packed and packed.method not in self.checkpoint_quantizations:
+            return f"load a checkpoint quantised with {packed.method or 'an unnamed method'}"
+        if engine.quantization and engine.quantization not in self.quantizations:
+            return f"apply engine.quantization {engine.quantization} at load"
+        if (engine.kv_cache_dtype or "auto") not in self.kv_cache_dtypes:
+            return f"use engine.kvCacheDtype {engine.kv_cache_dtype}"
+        if engine.speculative and engine.speculative.method not in self.speculative_methods:
+            return f"use engine.speculative with method {engine.speculative.method}"
+        return self.refusal(spec, model.draft) if model.draft else None
+
+    def card_refusal(self, model: ModelFacts, compute_capability: float | None) -> str | None:
+        return None
+
+    def can_split(self, model: ModelFacts, gpus: int) -> bool:
+        shares_kv = model.latent_size or model.kv_heads % gpus == 0 or gpus % model.kv_heads == 0
+        draft_splits = model.draft is None or self.can_split(model.draft, gpus)
+        return bool(model.heads % gpus == 0 and shares_kv and draft_splits)
+
+    def weights_bytes(self, on: Deployment) -> int:
+        bytes_at_load = self.quantizations.get(on.spec.engine.quantization or "")
+        weights = gpu_weights_bytes(on.model, on.gpus or 1, bytes_at_load)
+        return weights + (gpu_weights_bytes(on.model.draft, on.gpus or 1) if on.model.draft else 0)
+
+    def cache(self, on: Deployment) -> Cache:
+        return gpu_cache(on.model, on.gpus or 1, kv_element_bytes(on.spec, on.model), self.page_tokens)
+
+    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+        fixed_gib = 0.6 + (0.5 if on.gpus > 1 else 0.2)
+        return _activation_bytes(on, seqs, step_tokens, bytes_per_logit=15) + int(fixed_gib * GIB)
+
+    def tokens_in_flight(self, step_tokens: int) -> int:
+        """Tokens that are scheduled and not yet settled, whose pages no window may free."""
+        return step_tokens
+
+    def capacity_tokens(self, on: Deployment, pool_bytes: int, context: int, step_tokens: int) -> int:
+        """The figure that the engine itself reports for a pool of this size."""
+        cache = self.cache(on)
+        if cache.window_bytes or cache.state_bytes:
+            return pool_bytes * context // cache.sequence_bytes(context, self.tokens_in_flight(step_tokens))
+        return _whole_pages(pool_bytes, cache)
+
+
+def kv_element_bytes(spec: Spec, model: ModelFacts) -> int:
+    asked = spec.engine.kv_cache_dtype in ("fp8", "int8")
+    return 1 if asked or (model.quantization and model.quantization.kv_cache_dtype) else 2
+
+
+def _whole_pages(pool_bytes: int, cache: Cache) -> int:
+    return pool_bytes // (cache.token_bytes * cache.page_tokens) * cache.page_tokens
+
+
+def _activation_bytes(on: Deployment, seqs: int, step_tokens: int, bytes_per_logit: int) -> int:
+    """The forward pass and the sampler run in turn, so the peak is the greater of the two."""
+    model, gpus, speculative = on.model, on.gpus or 1, on.spec.engine.speculative
+    guesses = speculative.tokens if speculative else 0
+    sampler = seqs * model.vocab_size * (bytes_per_logit + 6 * guesses)
+    forward = 2 * step_tokens * (3 * model.intermediate_size // gpus + 4 * model.hidden_size)
+    peak = max(sampler, forward, int(_ENCODER_BYTES) if model.parameters.encoder else 0)
+    if experts := model.experts:
+        # The experts' workspace is kept between steps.
+        widest = max(model.hidden_size, 2 * experts.width // gpus)
+        peak += 2 * step_tokens * experts.active * (model.hidden_size + widest)
+    return peak
+
+
+class _Bundled(EngineProfile):
+    """On the CPU every figure is the engine's own arithmetic."""
+
+    def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        if refusal := super().refusal(spec, model):
+            return refusal
+        if model.rope_scaling not in (None, "linear", "llama3"):
+            return f"run a model with {model.rope_scaling} rope scaling"
+        if model.activation != "silu":
+            return f"run a model with the activation {model.activation}"
+        return "run a model with biases" if model.biases else None
+
+    def weights_bytes(self, on: Deployment) -> int:
+        if on.gpus:
+            return super().weights_bytes(on)
+        return footprint.weights_bytes(_dimensions(on.model), on.spec.engine.quantization)
+
+    def cache(self, on: Deployment) -> Cache:
+        if on.gpus:
+            return super().cache(on)
+        engine = on.spec.engine
+        token_bytes = footprint.kv_bytes_per_token(
+            _dimensions(on.model), engine.kv_cache_dtype or "auto", engine.quantization
+        )
+        return Cache(self.page_tokens, token_bytes)
+
+    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+        if on.gpus:
+            return super().overhead_bytes(on, seqs, step_tokens)
+        return footprint.overhead_bytes(_dimensions(on.model), seqs, step_tokens)
+
+
+def _dimensions(model: ModelFacts) -> footprint.Dimensions:
+    return footprint.Dimensions(
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
+        intermediate_size=model.intermediate_size,
+        layers=model.layers,
+        heads=model.heads,
+        kv_heads=model.kv_heads,
+        head_dim=model.head_dim,
+        tied_embeddings=model.tied_embeddings,
+        checkpoint_bytes_per_weight=model.dtype_bytes,
+    )
+
+
+class _Vllm(EngineProfile):
+    """vLLM 0.32, or the release that the tag of `engine.image` names."""
+
+    def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        if spec.hardware.cpu and not spec.engine.image:
+            return "run on hardware.cpu unless engine.image names a build for the CPU"
+        if model.draft and model.draft.vocab_size != model.vocab_size:
+            return f"use a draft model of {model.draft.vocab_size} tokens for one of {model.vocab_size}"
+        return super().refusal(spec, model)
+
+    def card_refusal(self, model: ModelFacts, compute_capability: float | None) -> str | None:
+        if compute_capability is None or compute_capability >= 8:
+            return None
+        if compute_capability < 7.5:
+            return "vLLM needs compute capability 7.5 or later"
+        mxfp4 = model.quantization and model.quantization.method == "mxfp4"
+        if mxfp4 or model.model_type in ("gemma2", "gemma3_text", "glm4"):
+            return "the model needs bfloat16, which this card lacks"
+        return None
+
+    def can_split(self, model: ModelFacts, gpus: int) -> bool:
+        padded_vocabulary = -(-model.vocab_size // 64) * 64
+        even = padded_vocabulary % gpus == 0 and model.intermediate_size % gpus == 0
+        return even and super().can_split(model, gpus)
+
+    def cache(self, on: Deployment) -> Cache:
+        page_tokens = self.page_tokens if on.gpus else 128
+        cache = gpu_cache(on.model, on.gpus or 1, kv_element_bytes(on.spec, on.model), page_tokens)
+        # A recurrent state is kept once more for the prefix cache, and once for each guessed token.
+        engine = on.spec.engine
+        copies = (
+            1
+            + (engine.prefix_caching is not False)
+            + (engine.speculative.tokens if engine.speculative else 0)
+        )
+        return replace(cache, state_bytes=cache.state_bytes * copies)
+
+    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+        release = _vllm_release(on.spec)
+        activations = _activation_bytes(on, seqs, step_tokens, 15 if release >= (0, 17) else 39)
+        if not on.gpus:
+            return activations + int(2.5 * GIB)
+        # NCCL and the like took 0.5 GiB up to 0.18 and 2.1 on 0.19. Later releases are given the
+        # mean of the two, so that the margin covers either.
+        shared_gib = 0.5 if release < (0, 19) else 2.1 if release == (0, 19) else 1.3
+        graphs_gib = 0.6 if release >= (0, 21) else 0
+        return activations + int(((shared_gib if on.gpus > 1 else 0.2) + graphs_gib) * GIB)
+
+    def tokens_in_flight(self, step_tokens: int) -> int:
+        return 2 * step_tokens  # It schedules a step while the last one runs.
+
+    def capacity_tokens(self, on: Deployment, pool_bytes: int, context: int, step_tokens: int) -> int:
+        cache = self.cache(on)
+        if _vllm_release(on.spec) <= (0, 19) and cache.token_bytes:
+            return _whole_pages(pool_bytes, cache)  # These count no saving from windows.
+        return super().capacity_tokens(on, pool_bytes, context, step_tokens)
+
+
+def _vllm_release(spec: Spec) -> tuple[int, int]:
+    tag = re.search(r"vllm[^:]*:v?(0)\.(\d+)\.\d", spec.engine.image or "")
+    return (0, int(tag[2])) if tag else (0, 32)
+
+
+BUNDLED: EngineProfile = _Bundled(
+    name="bundled",
+    architectures=footprint.ARCHITECTURES,
+    file_formats=("safetensors",),
+    checkpoint_quantizations=(),
+    quantizations={
+        name: footprint.matrix_bytes(1024, 1024, 2, name) / 1024**2 for name in footprint.QUANTIZATIONS
+    },
+    kv_cache_dtypes=footprint.KV_CACHE_DTYPES,
+    speculative_methods=(),
+    host_bytes_per_gpu=3 * GIB,
+    page_tokens=footprint.PAGE_TOKENS,
+)
+VLLM: EngineProfile = _Vllm(
+    name="vllm",
+    architectures=None,
+    file_formats=("safetensors", "pytorch"),
+    checkpoint_quantizations=(
+        *("awq", "gptq", "auto-round", "compressed-tensors", "fp8", "fbgemm_fp8"),
+        *("modelopt", "mxfp4", "quark", "torchao"),
+    ),
+    quantizations={"fp8": 1},
+    kv_cache_dtypes=("auto", "fp8"),
+    speculative_methods=("ngram", "draft"),
+    host_bytes_per_gpu=8 * GIB,
+)
+PROFILES = (BUNDLED, VLLM)

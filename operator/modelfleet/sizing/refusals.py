@@ -1,0 +1,103 @@
+"""Why a service can't be planned, in words that say what to change."""
+
+from modelfleet.api.plan import Plan, RejectedChoice
+from modelfleet.api.spec import Spec
+from modelfleet.sizing.choices import valid_counts
+from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.memory import format_bytes
+from modelfleet.sizing.nodes import MEMORY, PRODUCT
+from modelfleet.sizing.profiles import PROFILES, EngineProfile
+from modelfleet.sizing.replica import Replica
+from modelfleet.sizing.shape import Unplannable
+from modelfleet.sizing.supply import Supply
+
+_MOST_NAMED = 3
+
+
+def check_servable(spec: Spec, model: ModelFacts, profile: EngineProfile) -> None:
+    if refusal := profile.refusal(spec, model):
+        message = f"The {profile.name} runtime can't {refusal}. {_way_out(spec, model)}"
+        raise Unplannable("ModelUnsupported", message)
+    asked, packed = spec.engine.quantization, model.quantization
+    if asked and packed and asked != packed.method:
+        raise Unplannable(
+            "InvalidSpec",
+            f"The checkpoint is already quantised ({packed.method}). Remove engine.quantization.",
+        )
+    gpus = spec.hardware.gpus_per_replica
+    if gpus and not profile.can_split(model, gpus):
+        counts = ", ".join(map(str, valid_counts(model, profile, max(8, gpus))))
+        raise Unplannable(
+            "InvalidSpec",
+            f"hardware.gpusPerReplica is {gpus}, but this model, with {model.heads} heads and "
+            f"{model.kv_heads} KV heads, can't be split that way. Use one of {counts}.",
+        )
+
+
+def _way_out(spec: Spec, model: ModelFacts) -> str:
+    on_gpus = spec.model_copy(update={"hardware": spec.hardware.model_copy(update={"cpu": None})})
+    for variant, where in ((spec, ""), (on_gpus, ", with GPUs in place of hardware.cpu")):
+        for other in PROFILES:
+            if not other.refusal(variant, model):
+                return f"Use runtime: {other.name}{where}."
+    if model.file_format == "gguf":
+        return "No runtime here can; name the model's safetensors repository."
+    if spec.engine.quantization and not any(
+        spec.engine.quantization in each.quantizations for each in PROFILES
+    ):
+        return "Name a checkpoint that is already quantised, such as AWQ or GPTQ, with runtime: vllm."
+    return "No other runtime can serve this spec as it is; change that setting or the model."
+
+
+def does_not_fit(replica: Replica, closest: Plan) -> Unplannable:
+    gpus = replica.on.gpus
+    where = f"{gpus} x {closest.gpu}" if gpus else "hardware.cpu.memory"
+    each = " on each GPU" if gpus > 1 else ""
+    message = (
+        f"{format_bytes(replica.short_bytes)} of memory short{each} on {where}"
+        f"{', the closest choice' if closest.rejected else ''}: weights take "
+        f"{format_bytes(replica.weights_bytes)}, overhead {format_bytes(replica.overhead_bytes)} and one "
+        f"request of {replica.context} tokens {format_bytes(replica.context_bytes)}, of "
+        f"{format_bytes(replica.budget_bytes)} usable. "
+    )
+    if closest.advice:
+        return Unplannable("DoesNotFit", f"{message}Any one of these: {'; '.join(closest.advice)}.", closest)
+    fix = "No one change is enough: use a smaller model, or more and larger GPUs with quantisation."
+    return Unplannable("DoesNotFit", message + fix, closest)
+
+
+def no_usable_gpu(
+    spec: Spec, supply: Supply, rejected: list[RejectedChoice], any_offered: bool
+) -> Unplannable:
+    if any_offered:
+        reasons = "; ".join(f"{choice.gpu}: {choice.reason}" for choice in rejected[: 2 * _MOST_NAMED])
+        return Unplannable("NoGPUs", f"No allowed card can be used. {reasons}. Change hardware.")
+    asked = spec.hardware.gpus or []
+    present = ", ".join(dict.fromkeys(offer.card.name for offer in supply.offers))
+    if asked and not any(map(supply.catalogue.find, asked)):
+        names = ", ".join(card.name for card in supply.catalogue.cards)
+        known = (
+            f"The cluster has {present}" if present and not supply.offline else f"The known cards are {names}"
+        )
+        return Unplannable(
+            "UnknownGPU",
+            f"hardware.gpus names no known card: {', '.join(asked[:_MOST_NAMED])}. {known}; "
+            "add others under the chart's gpus.cards.",
+        )
+    if supply.unlabelled:
+        return Unplannable(
+            "UnknownGPU",
+            f"The GPUs of {', '.join(supply.unlabelled[:_MOST_NAMED])} are of unknown size. Install NVIDIA's "
+            f"GPU feature discovery, label the nodes with {PRODUCT} and {MEMORY} (in MiB), or add the card "
+            "under the chart's gpus.cards.",
+        )
+    barred = f" ({'; '.join(supply.barred[:_MOST_NAMED])})" if supply.barred else ""
+    pools = "or list a pool that is scaled to zero under the chart's gpus.pools."
+    if present:
+        wanted = " or ".join(asked)
+        return Unplannable(
+            "NoGPUs", f"No usable node has {wanted}{barred}. Allow {present} in hardware.gpus, {pools}"
+        )
+    return Unplannable(
+        "NoGPUs", f"No usable node has GPUs{barred}. Add some, set hardware.cpu to run on the CPU, {pools}"
+    )

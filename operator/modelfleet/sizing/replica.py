@@ -1,0 +1,226 @@
+"""One replica: how its memory is spent, the engine's limits, and the load that it carries."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from modelfleet.sizing.demand import CONTEXT_STEP_TOKENS, Demand, read_demand, wanted_context
+from modelfleet.sizing.memory import GIB, MIB, Cache, round_up
+from modelfleet.sizing.profiles import Deployment, EngineProfile
+from modelfleet.sizing.roofline import Roofline, Speed
+
+_GPU_MARGIN_BYTES = GIB
+_GPU_MOST_SEQS = 256
+_CPU_MOST_SEQS = 32
+_GPU_STEP_TOKENS = (2048, 8192)
+_CPU_STEP_TOKENS = (256, 512)
+_SEQS_FOR_UNKNOWN_LENGTHS = 16
+_CPU_IDLE_REQUESTS = 8
+_CPU_POOL_SLACK = 1.25
+_TYPICAL_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Replica:
+    on: Deployment
+    profile: EngineProfile
+    demand: Demand
+    speed: Speed | None
+    weights_bytes: int
+    cache: Cache
+    budget_bytes: int
+    """What the engine may take of each GPU, or of the host."""
+    context: int
+    seqs: int
+    step_tokens: int
+
+    @cached_property
+    def overhead_bytes(self) -> int:
+        return self.profile.overhead_bytes(self.on, self.seqs, self.step_tokens)
+
+    @property
+    def pool_bytes(self) -> int:
+        """Negative when the weights and overhead alone don't fit."""
+        return self.budget_bytes - self.weights_bytes - self.overhead_bytes
+
+    @property
+    def safe_pool_bytes(self) -> int:
+        """The part to count on. A GPU's overhead is an estimate; the CPU's pool is set exactly."""
+        pool = max(self.pool_bytes, 0)
+        return max(pool - _GPU_MARGIN_BYTES, pool // 2) if self.on.gpus else pool
+
+    @property
+    def context_bytes(self) -> int:
+        """An engine won't start without room for one request of the full context."""
+        return self.cache.sequence_bytes(self.context, self.profile.tokens_in_flight(self.step_tokens))
+
+    @property
+    def short_bytes(self) -> int:
+        return max(0, self.context_bytes - self.pool_bytes)
+
+    @property
+    def request_bytes(self) -> int:
+        return self.cache.sequence_bytes(self.demand.tokens if self.profile.paged else self.context)
+
+    @property
+    def held_by_memory(self) -> int:
+        return self.safe_pool_bytes // self.request_bytes
+
+    @cached_property
+    def roofline(self) -> Roofline | None:
+        tokens = self.demand.prompt_tokens, self.demand.output_tokens
+        sizes = self.on.gpus, self.weights_bytes, self.cache
+        return Roofline(self.on.model, self.speed, *sizes, *tokens) if self.speed else None
+
+    def _latencies(self) -> list[tuple[str, float, Callable[[int], float]]]:
+        if not (roofline := self.roofline):
+            return []
+        both = (
+            ("ttft", self.demand.ttft_seconds, roofline.first_token_seconds),
+            ("tpot", self.demand.tpot_seconds, roofline.token_seconds),
+        )
+        return [(name, target, seconds) for name, target, seconds in both if target is not None]
+
+    @property
+    def missed_slos(self) -> dict[str, float]:
+        """Each SLO that even a lone request misses, with the seconds that it takes."""
+        return {name: seconds(1) for name, target, seconds in self._latencies() if seconds(1) > target}
+
+    def held_by_slo(self, most: int) -> int:
+        """An SLO that is out of reach caps nothing: more replicas would not bring it nearer."""
+        reachable = [(target, seconds) for _, target, seconds in self._latencies() if seconds(1) <= target]
+        return largest(most, lambda count: all(seconds(count) <= target for target, seconds in reachable))
+
+    @cached_property
+    def holds(self) -> int:
+        return self.held_by_slo(max(1, min(self.seqs, self.held_by_memory)))
+
+    @property
+    def limited_by(self) -> str:
+        if self.held_by_slo(self.holds + 1) <= self.holds:
+            return "slo"
+        # A planned limit may stop one short, as a sequence more takes overhead from the pool.
+        roomier = replace(self, seqs=max(self.seqs, self.holds + 1))
+        return "memory" if roomier.held_by_memory <= self.holds else "maxNumSeqs"
+
+    @property
+    def response_seconds(self) -> float:
+        if self.demand.response_seconds:
+            return self.demand.response_seconds
+        if self.roofline:
+            batch = _TYPICAL_BATCH if self.on.gpus else _CPU_IDLE_REQUESTS
+            return self.roofline.response_seconds(min(self.holds, batch))
+        return 1 + self.demand.output_tokens / 25  # About the pace of reading aloud, on an unknown card.
+
+    def concurrency(self, share_of_peak: float = 1) -> int:
+        demand = self.demand
+        peak = demand.qps * demand.peak_factor * self.response_seconds if demand.qps else demand.concurrency
+        return _whole((peak or self.holds) * share_of_peak)
+
+    def replicas_to_hold(self, share_of_peak: float = 1) -> int:
+        return _whole(self.concurrency(share_of_peak) / self.holds)
+
+    def replicas(self, share_of_peak: float = 1) -> int:
+        """Enough to hold the requests and, given their rate, to prefill and decode as fast as they come."""
+        replicas = self.replicas_to_hold(share_of_peak)
+        if self.demand.qps and self.roofline:
+            rate = self.demand.qps * self.demand.peak_factor * share_of_peak
+            replicas = max(replicas, _whole(rate / self.roofline.requests_per_second(self.holds)))
+        return replicas
+
+
+def _whole(count: float) -> int:
+    return max(1, math.ceil(round(count, 6)))  # 0.1 x 3 x 10 is 3 requests, not 4.
+
+
+def largest(most: int, holds: Callable[[int], bool]) -> int:
+    """The last count from 1 to `most` that holds, or 0. It must hold for all before it."""
+    return bisect_left(range(1, most + 1), True, key=lambda count: not holds(count))
+
+
+def fit_replica(on: Deployment, profile: EngineProfile, speed: Speed | None, budget_bytes: int) -> Replica:
+    """Plans each limit that the spec leaves out. The result may still be short of memory."""
+    engine = on.spec.engine
+    context = wanted_context(on.spec, on.model, profile.paged)
+    demand = read_demand(on.spec).within(context)
+    weights, cache = profile.weights_bytes(on), profile.cache(on)
+    replica = Replica(
+        on, profile, demand, speed, weights, cache, budget_bytes, context, engine.max_num_seqs or 1, 1
+    )
+    shortest = engine.max_model_len or min(context, max(demand.least_tokens, CONTEXT_STEP_TOKENS))
+
+    step = engine.max_num_batched_tokens or _step_tokens(replica, shortest)
+    replica = replace(replica, step_tokens=step)
+    if not engine.max_model_len:
+        steps = largest(context // 16, lambda count: _has_room(replace(replica, context=16 * count)))
+        context = context if _has_room(replica) else max(shortest, _rounded_context(16 * steps))
+        replica = replace(replica, context=context, demand=demand.within(context))
+    if not engine.max_num_seqs:
+        replica = replace(replica, seqs=_seqs(replica))
+    if not engine.max_num_batched_tokens:
+        replica = replace(replica, step_tokens=max(step, replica.seqs * _tokens_a_step(on)))
+    return replica
+
+
+def _has_room(replica: Replica) -> bool:
+    return replica.context_bytes <= replica.safe_pool_bytes
+
+
+def _rounded_context(tokens: int) -> int:
+    return tokens - tokens % CONTEXT_STEP_TOKENS
+
+
+def _tokens_a_step(on: Deployment) -> int:
+    speculative = on.spec.engine.speculative
+    return 1 + (speculative.tokens if speculative else 0)
+
+
+def _step_tokens(replica: Replica, shortest_context: int) -> int:
+    """A mean prompt in one step, unless that would stall others' tokens or crowd out the cache."""
+    on, demand, roofline = replica.on, replica.demand, replica.roofline
+    usual, most = _GPU_STEP_TOKENS if on.gpus else _CPU_STEP_TOKENS
+    # An image's tokens can't always be split over steps.
+    least = usual if on.model.parameters.encoder else usual // 4
+    step = min(most, max(usual, 1 << (demand.prompt_tokens - 1).bit_length()))
+    while step > least:
+        stalls = roofline and demand.tpot_seconds and roofline.step_seconds(1, step) > 2 * demand.tpot_seconds
+        if not stalls and _has_room(replace(replica, step_tokens=step, context=shortest_context)):
+            break
+        step //= 2
+    return max(step, replica.seqs * _tokens_a_step(on))
+
+
+def _seqs(replica: Replica) -> int:
+    """As many as memory and the SLO allow, so that a burst uses the cache that is paid for."""
+    on = replica.on
+    most = _GPU_MOST_SEQS if on.gpus else _CPU_MOST_SEQS
+    most = replica.held_by_slo(max(1, min(most, replica.step_tokens // _tokens_a_step(on))))
+    # Requests of unknown length may well be short, and a paged engine copes if they are not.
+    guessing = not replica.demand.tokens_given and replica.profile.paged and not replica.cache.state_bytes
+    unasked = _SEQS_FOR_UNKNOWN_LENGTHS if guessing else 0
+
+    def fits(seqs: int) -> bool:
+        trial = replace(replica, seqs=seqs)
+        return not trial.short_bytes and (seqs <= unasked or seqs <= trial.held_by_memory)
+
+    return max(1, largest(most, fits))
+
+
+def fit_cpu_replica(on: Deployment, profile: EngineProfile, speed: Speed) -> Replica:
+    """With no memory given: the least that carries the load on the fewest replicas."""
+    roomy = fit_replica(on, profile, speed, 1 << 60)
+    requests = min(roomy.holds, _CPU_IDLE_REQUESTS)
+    if roomy.demand.volume_given:
+        counts = range(1, roomy.holds + 1)
+        requests = next(n for n in counts if replace(roomy, seqs=n).replicas() <= roomy.replicas())
+    pool = max(roomy.context_bytes, int(requests * roomy.request_bytes * _CPU_POOL_SLACK))
+
+    def with_pool(replica: Replica) -> Replica:
+        return replace(
+            replica, budget_bytes=round_up(replica.weights_bytes + replica.overhead_bytes + pool, MIB)
+        )
+
+    seqs = on.spec.engine.max_num_seqs or _seqs(with_pool(roomy))
+    return with_pool(replace(roomy, seqs=seqs))

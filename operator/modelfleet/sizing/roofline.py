@@ -1,0 +1,87 @@
+"""How fast a replica can be: each step waits for the slower of its memory and its arithmetic."""
+
+import math
+from dataclasses import dataclass
+
+from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.memory import Cache
+
+_BANDWIDTH_REACHED = 0.8
+_COMPUTE_REACHED = 0.55
+_STEP_SECONDS = 0.002
+_KEPT_PER_DOUBLING = 0.9  # Of each GPU's speed, as GPUs that share a layer wait for each other.
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One device's peaks, as on its data sheet."""
+
+    bytes_per_second: float
+    flops: float
+
+
+def cpu_speed(cores: float, quantized: bool) -> Speed:
+    """A server core with AVX2. A few cores use up a socket's bandwidth."""
+    return Speed(min(17e9 * cores, 80e9), (185e9 if quantized else 90e9) * cores)
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """One replica, serving requests of the mean size."""
+
+    model: ModelFacts
+    speed: Speed
+    gpus: int
+    weights_bytes: int
+    cache: Cache
+    prompt_tokens: int
+    output_tokens: int
+
+    def step_seconds(self, decoding: int, prefill_tokens: float) -> float:
+        context = self.prompt_tokens + self.output_tokens // 2
+        read = self._weights_read_bytes(decoding + prefill_tokens)
+        read += decoding * self.cache.sequence_bytes(context)
+        flops = decoding * self._token_flops(context)
+        flops += prefill_tokens * self._token_flops(self.prompt_tokens // 2)
+        gpus = max(self.gpus, 1)
+        memory_seconds = read / (_BANDWIDTH_REACHED * self.speed.bytes_per_second)
+        compute_seconds = flops / gpus / (_COMPUTE_REACHED * self.speed.flops)
+        return (
+            max(memory_seconds, compute_seconds) / math.pow(_KEPT_PER_DOUBLING, math.log2(gpus))
+            + _STEP_SECONDS
+        )
+
+    @property
+    def prefill_seconds(self) -> float:
+        return self.step_seconds(0, self.prompt_tokens)
+
+    def token_seconds(self, requests: int) -> float:
+        """The mean gap between tokens. As others end, the prompts of their successors join the steps."""
+        return self.step_seconds(requests, (requests - 1) * self.prompt_tokens / self.output_tokens)
+
+    def first_token_seconds(self, requests: int) -> float:
+        """A prompt's own prefill, after its mean wait behind others' (an M/D/1 queue)."""
+        others = (requests - 1) * self.prefill_seconds
+        busy = min(others / self.response_seconds(requests), 0.95)
+        return self.prefill_seconds + min(others, self.prefill_seconds * busy / (2 * (1 - busy)))
+
+    def response_seconds(self, requests: int) -> float:
+        return self.prefill_seconds + self.output_tokens * self.token_seconds(requests)
+
+    def requests_per_second(self, requests: int) -> float:
+        return min(requests / self.response_seconds(requests), 1 / self.prefill_seconds)
+
+    def _weights_read_bytes(self, tokens: float) -> float:
+        parts, experts = self.model.weights_bytes, self.model.experts
+        unread = parts.encoder + (0 if self.model.tied_embeddings else parts.embedding / 2)
+        if experts:
+            unread += parts.experts * (1 - experts.active / experts.count) ** tokens
+        return self.weights_bytes * (1 - unread / parts.total)
+
+    def _token_flops(self, context: int) -> float:
+        model, parts = self.model, self.model.parameters
+        active = float(parts.attention + parts.key_value + parts.feed_forward + parts.latent)
+        if model.experts:
+            active += parts.experts * model.experts.active / model.experts.count
+        attended = model.full_layers * context + model.window_layers * min(context, model.window_tokens)
+        return 2 * active + 4 * attended * model.heads * model.head_dim
