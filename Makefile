@@ -7,7 +7,7 @@ PACKAGING := pyproject.toml constraints.txt $(wildcard setup.py */requirements.t
 KERNELS := $(shell find engine-image -name '*.[ch]')
 PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: setup lint test test-all
+.PHONY: crds setup lint test test-all
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -26,6 +26,9 @@ $(BIN)/pip:
 	@touch $@ .venv/product
 
 setup: .venv/test
+
+crds: .venv/product
+	$(BIN)/modelfleet crd | tee charts/modelfleet/files/crd.yaml > crds/inferenceservices.modelfleet.dev.yaml
 
 lint: setup
 	$(BIN)/ruff check .

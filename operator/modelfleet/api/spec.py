@@ -102,8 +102,9 @@ class Speculative(Input):
 class Engine(Input):
     rules = (
         Rule(
-            "!has(self.maxNumSeqs) || !has(self.maxNumBatchedTokens) || type(self.maxNumBatchedTokens) != int"
-            " || self.maxNumBatchedTokens >= self.maxNumSeqs",
+            "!has(self.maxNumSeqs) || !has(self.maxNumBatchedTokens) || self.maxNumSeqs <= ("
+            "type(self.maxNumBatchedTokens) == int ? int(self.maxNumBatchedTokens)"
+            " : 1024 * int(string(self.maxNumBatchedTokens).find('[0-9]+')))",
             lambda e: (
                 None in (e.max_num_seqs, e.max_num_batched_tokens)
                 or e.max_num_batched_tokens >= e.max_num_seqs
@@ -200,3 +201,8 @@ class Spec(Input):
     @property
     def source(self) -> Source:
         return parse_source(self.model, self.revision)
+
+    @property
+    def draft_source(self) -> Source | None:
+        speculative = self.engine.speculative
+        return parse_source(speculative.model) if speculative and speculative.model else None

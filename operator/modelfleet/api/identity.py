@@ -1,0 +1,27 @@
+"""The resource's names in the API, and what identifies one service."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+GROUP = "modelfleet.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "InferenceService"
+PLURAL = "inferenceservices"
+REFRESH_ANNOTATION = f"{GROUP}/refresh"
+
+
+class ServiceKey(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Owner:
+    namespace: str
+    name: str
+    uid: str | None = None
+    """None for a manifest that has not been applied."""

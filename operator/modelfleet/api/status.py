@@ -1,0 +1,76 @@
+"""The `status` of an InferenceService: the only part of it that the operator writes."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from modelfleet.api.base import Record
+from modelfleet.api.plan import Plan
+
+Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
+
+class Condition(Record):
+    type: str
+    """Ready, Reconciling, Stalled or UpToDate."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str = ""
+    """Why, and what to change."""
+    observed_generation: int | None = None
+    """The generation of the spec that it describes."""
+    last_transition_time: Timestamp
+    """When `status` last changed."""
+
+
+class Measured(Record):
+    kv_cache_tokens: int
+    """Tokens that the smallest replica's KV cache really holds."""
+    warning: str | None = None
+    """Present when that is over 10% short of the plan."""
+
+
+class Scaling(Record):
+    desired_replicas: int
+    """Replicas that the service should have."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """The figures at the time of that decision."""
+    last_scale_time: Timestamp | None = None
+    """When desiredReplicas last changed."""
+
+
+class Status(Record):
+    observed_generation: int = -1
+    """The generation of the spec that this status describes; -1 before the first."""
+    state: str | None = None
+    """`Ready`, or the reason of the Stalled or Reconciling condition."""
+    conditions: list[Condition] = Field(
+        [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    )
+    """Ready, Reconciling, Stalled and UpToDate."""
+    url: str | None = None
+    """The OpenAI base URL, ending in /v1."""
+    replicas: int = 0
+    """Pods of every revision."""
+    ready_replicas: int = 0
+    """Pods that take requests."""
+    selector: str | None = None
+    """Selects the engine pods of every revision, for the scale subresource."""
+    image: str | None = None
+    """The engine's image."""
+    model_revision: str | None = None
+    """The commit that `spec.revision` resolved to."""
+    plan: Plan | None = None
+    """How the service was sized."""
+    measured: Measured | None = None
+    """What the engine really got."""
+    scaling: Scaling | None = None
+    """The last scaling decision."""
+
+    def holding(self, kind: str) -> Condition | None:
+        """The condition of this type, if it is true."""
+        return next((c for c in self.conditions if c.type == kind and c.status == "True"), None)
