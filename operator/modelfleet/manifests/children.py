@@ -1,0 +1,111 @@
+"""The objects that run a service: a ControllerRevision and a Deployment a revision, and a Service."""
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import GROUP, Owner
+from modelfleet.api.spec import Spec
+from modelfleet.manifests import names
+from modelfleet.manifests.engine_pod import engine_template
+from modelfleet.rollout.revision import Revision, StoredRevision
+from modelfleet.runtimes.base import PORT
+from modelfleet.runtimes.registry import runtime_for
+from modelfleet.scaling.replicas import first_replicas
+from modelfleet.settings import Settings
+from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.shape import Sizing
+
+WAS_READY_ANNOTATION = f"{GROUP}/was-ready"
+UNDONE_ANNOTATION = f"{GROUP}/undone"
+IN_PLACE_ANNOTATION = f"{GROUP}/in-place-of"
+
+
+def new_revision(
+    owner: Owner, spec: Spec, refresh: str, facts: ModelFacts, sizing: Sizing, settings: Settings, number: int
+) -> StoredRevision:
+    data = Revision(
+        spec=spec.model_dump(mode="json", by_alias=True, exclude_defaults=True),
+        refresh=refresh,
+        facts=facts,
+        shape=sizing.shape,
+        plan=sizing.plan,
+        mean_replicas=sizing.mean_replicas,
+        template=engine_template(owner, spec, facts, sizing.shape, runtime_for(spec, settings), settings),
+    )
+    suffix = names.digest([owner.name, owner.uid, number])
+    return StoredRevision(names.child_name(owner.name, suffix), number, data)
+
+
+def controller_revision(owner: Owner, revision: StoredRevision) -> Json:
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "ControllerRevision",
+        "metadata": names.metadata(owner, revision.name, _labels(owner, revision)),
+        "revision": revision.number,
+        "data": revision.data.to_json(),
+    }
+
+
+def revision_progress(revision: StoredRevision) -> Json:
+    """A merge patch of the parts of a ControllerRevision that may change."""
+    marks = {WAS_READY_ANNOTATION: "true" if revision.was_ready else None, UNDONE_ANNOTATION: revision.undone}
+    return {"revision": revision.number, "metadata": {"annotations": marks}}
+
+
+def read_revision(stored: Json) -> StoredRevision:
+    marks = stored["metadata"].get("annotations", {})
+    return StoredRevision(
+        name=stored["metadata"]["name"],
+        number=stored["revision"],
+        data=Revision.model_validate(stored["data"]),
+        was_ready=WAS_READY_ANNOTATION in marks,
+        undone=marks.get(UNDONE_ANNOTATION),
+    )
+
+
+def deployment(owner: Owner, revision: StoredRevision, replicas: int) -> Json:
+    labels = _labels(owner, revision)
+    template = revision.data.template
+    meta = template["metadata"] | {"labels": template["metadata"]["labels"] | labels}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": names.metadata(owner, revision.name, labels),
+        "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": labels},
+            # Only `kubectl rollout restart` and repairs roll a Deployment, and they may have no spare GPU.
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+            "revisionHistoryLimit": 1,
+            "template": template | {"metadata": meta},
+        },
+    }
+
+
+def service(owner: Owner) -> Json:
+    labels = names.labels(owner, "engine")
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": names.metadata(owner, names.service_name(owner.name), labels),
+        "spec": {
+            "selector": labels,
+            "ports": [{"name": "http", "port": PORT, "targetPort": "http", "protocol": "TCP"}],
+        },
+    }
+
+
+def service_url(owner: Owner) -> str:
+    return f"http://{names.service_name(owner.name)}.{owner.namespace}.svc:{PORT}/v1"
+
+
+def render_children(
+    name: str, namespace: str, spec: Spec, facts: ModelFacts, sizing: Sizing, settings: Settings
+) -> list[Json]:
+    """What the operator creates for a new service, less the owner references."""
+    owner = Owner(namespace, name)
+    revision = new_revision(owner, spec, "", facts, sizing, settings, number=1)
+    replicas = first_replicas(spec, sizing)
+    return [controller_revision(owner, revision), deployment(owner, revision, replicas), service(owner)]
+
+
+def _labels(owner: Owner, revision: StoredRevision) -> dict[str, str]:
+    return names.labels(owner, "engine") | {names.REVISION_LABEL: revision.name}

@@ -1,0 +1,66 @@
+"""Names, labels and ownership of a service's children. Stored objects depend on these staying put."""
+
+import hashlib
+import json
+import re
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import API_VERSION, GROUP, KIND, Owner
+
+SERVICE_LABEL = f"{GROUP}/service"
+REVISION_LABEL = f"{GROUP}/revision"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+NAME_ANNOTATION = f"{GROUP}/service-name"
+"""The service's whole name, which a label may be too short for."""
+
+_MAX_LABEL = 63
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def child_name(service: str, suffix: str) -> str:
+    """A DNS label that starts like the service. The suffix must make it unique."""
+    stem = service.replace(".", "-")[: _MAX_LABEL - len(suffix) - 1].rstrip("-")
+    return f"{stem}-{suffix}"
+
+
+def label_value(service: str) -> str:
+    return service if len(service) <= _MAX_LABEL else child_name(service, digest(service))
+
+
+def service_name(service: str) -> str:
+    if len(service) <= _MAX_LABEL and re.fullmatch(r"[a-z][-a-z0-9]*", service):
+        return service
+    return child_name(service if service[0].isalpha() else f"m-{service}", digest(service))
+
+
+def labels(owner: Owner, component: str) -> dict[str, str]:
+    return {SERVICE_LABEL: label_value(owner.name), COMPONENT_LABEL: component}
+
+
+def metadata(owner: Owner, name: str, own_labels: dict[str, str]) -> Json:
+    result: Json = {
+        "name": name,
+        "namespace": owner.namespace,
+        "labels": own_labels | {"app.kubernetes.io/managed-by": "modelfleet"},
+        "annotations": {NAME_ANNOTATION: owner.name},
+    }
+    if owner.uid:
+        result["ownerReferences"] = [
+            {
+                "apiVersion": API_VERSION,
+                "kind": KIND,
+                "name": owner.name,
+                "uid": owner.uid,
+                "controller": True,
+                "blockOwnerDeletion": True,
+            }
+        ]
+    return result
+
+
+def annotated(child: Json, annotations: dict[str, str]) -> Json:
+    meta = child["metadata"]
+    return child | {"metadata": meta | {"annotations": meta["annotations"] | annotations}}

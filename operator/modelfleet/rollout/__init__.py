@@ -1,0 +1,1 @@
+"""Revisions and their pods in; the next step out. No I/O."""

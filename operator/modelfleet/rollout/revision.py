@@ -1,0 +1,65 @@
+"""A revision: all that is needed to run a service again exactly as it was planned."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from modelfleet.api.base import Json, Record
+from modelfleet.api.plan import Plan
+from modelfleet.api.spec import Spec
+from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.shape import PodShape, Sizing
+
+_POD_FIELDS = ("source", "revision", "token_secret_ref", "runtime", "hardware", "engine", "pod")
+
+
+class Revision(Record):
+    """The `data` of a ControllerRevision. Every later release must open it, so only add fields."""
+
+    version: Literal[1] = 1
+    spec: Json
+    refresh: str
+    """The user's refresh annotation when this was planned."""
+    facts: ModelFacts
+    shape: PodShape
+    plan: Plan
+    mean_replicas: int
+    template: Json
+
+    @cached_property
+    def planned_for(self) -> Spec:
+        return Spec.model_validate(self.spec)
+
+    @property
+    def sizing(self) -> Sizing:
+        return Sizing(self.plan, self.shape, self.mean_replicas)
+
+    @property
+    def image(self) -> str:
+        return str(self.template["spec"]["containers"][0]["image"])
+
+    def has_pod_settings_of(self, spec: Spec, refresh: str) -> bool:
+        return self.refresh == refresh and all(
+            getattr(self.planned_for, field) == getattr(spec, field) for field in _POD_FIELDS
+        )
+
+    def has_traffic_of(self, spec: Spec) -> bool:
+        return (self.planned_for.traffic, self.planned_for.slo) == (spec.traffic, spec.slo)
+
+    def has_model_of(self, spec: Spec, refresh: str) -> bool:
+        before = self.planned_for
+        return (before.source, before.revision, self.refresh) == (spec.source, spec.revision, refresh)
+
+
+@dataclass(frozen=True)
+class StoredRevision:
+    """A revision, and what has become of it."""
+
+    name: str
+    """Of its ControllerRevision and its Deployment."""
+    number: int
+    """Highest for the revision that the spec asked for last."""
+    data: Revision
+    was_ready: bool = False
+    undone: str | None = None
+    """Why it was given up, if it was."""

@@ -1,0 +1,1 @@
+"""One file a runtime: its image, arguments and metric names. No I/O."""

@@ -1,0 +1,72 @@
+"""The flags and metric names that vLLM defines and the bundled engine shares."""
+
+import json
+
+from modelfleet.runtimes.base import DRAIN_SECONDS, PORT, Launch, MetricNames
+
+METRICS = MetricNames(
+    waiting=("vllm:num_requests_waiting",),
+    running=("vllm:num_requests_running",),
+    kv_utilization=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+    cache_info="vllm:cache_config_info",
+)
+
+PLANNED_FLAGS = {
+    flag: instead
+    for flags, instead in {
+        "--model": "use model",
+        "--revision": "use revision",
+        "--hf-token": "use tokenSecretRef",
+        "--served-model-name": "the model is served under the resource's name",
+        "--host --port": f"the engine listens on port {PORT}",
+        "--max-model-len": "use engine.maxModelLen",
+        "--max-num-seqs": "use engine.maxNumSeqs",
+        "--max-num-batched-tokens": "use engine.maxNumBatchedTokens",
+        "--gpu-memory-utilization": "use engine.gpuMemoryUtilization",
+        "--kv-cache-memory-bytes": "use engine.gpuMemoryUtilization or hardware.cpu.memory",
+        "--tensor-parallel-size -tp --pipeline-parallel-size -pp --data-parallel-size -dp": (
+            "use hardware.gpusPerReplica"
+        ),
+        "--quantization -q": "use engine.quantization",
+        "--kv-cache-dtype": "use engine.kvCacheDtype",
+        "--enable-prefix-caching --no-enable-prefix-caching": "use engine.prefixCaching",
+        "--speculative-config -sc": "use engine.speculative",
+    }.items()
+    for flag in flags.split()
+}
+
+
+def shared_arguments(launch: Launch) -> list[str]:
+    shape, engine = launch.shape, launch.engine
+    values = {
+        "revision": launch.model.commit,
+        "served-model-name": launch.served_name,
+        "host": "0.0.0.0",
+        "port": PORT,
+        "max-model-len": shape.max_model_len,
+        "max-num-seqs": shape.max_num_seqs,
+        "max-num-batched-tokens": shape.max_num_batched_tokens,
+        "tensor-parallel-size": shape.gpu and shape.gpu.count,
+        "gpu-memory-utilization": shape.gpu and shape.gpu.memory_utilization,
+        "kv-cache-memory-bytes": None if shape.gpu else shape.kv_cache_bytes,
+        "quantization": engine.quantization,
+        "kv-cache-dtype": engine.kv_cache_dtype,
+        "speculative-config": _speculation(launch),
+        "shutdown-timeout": DRAIN_SECONDS,
+    }
+    arguments = [launch.model.path, *(f"--{flag}={v}" for flag, v in values.items() if v is not None)]
+    if engine.prefix_caching is not None:
+        arguments.append("--enable-prefix-caching" if engine.prefix_caching else "--no-enable-prefix-caching")
+    return arguments
+
+
+def _speculation(launch: Launch) -> str | None:
+    speculative = launch.engine.speculative
+    if speculative is None:
+        return None
+    config: dict[str, str | int] = {"method": "ngram", "num_speculative_tokens": speculative.tokens}
+    if launch.draft:
+        config |= {"method": "draft_model", "model": launch.draft.path}
+        if launch.draft.commit:
+            config["revision"] = launch.draft.commit
+    return json.dumps(config)

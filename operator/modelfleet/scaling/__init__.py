@@ -1,0 +1,1 @@
+"""Load samples in; replicas and a reason out. No I/O."""

@@ -1,0 +1,62 @@
+"""The replica count of a service: fixed, planned or following its load, within its bounds."""
+
+from dataclasses import replace
+
+from modelfleet.api.spec import MAX_REPLICAS, Spec
+from modelfleet.scaling.demand import ScaleDecision, ScaleReason
+from modelfleet.scaling.history import History
+from modelfleet.sizing.shape import Sizing
+
+
+def bounds(spec: Spec, sizing: Sizing) -> tuple[int, int]:
+    """A bound that the user gave wins over a default on the other side."""
+    given = spec.autoscaling
+    most = given.max_replicas or min(MAX_REPLICAS, max(2 * sizing.plan.replicas, given.min_replicas or 0))
+    fewest = min(sizing.mean_replicas, most) if given.min_replicas is None else given.min_replicas
+    # With no pod there is no queue to read, so nothing would bring the service back.
+    return max(fewest, 1), most
+
+
+def first_replicas(spec: Spec, sizing: Sizing) -> int:
+    return choose_replicas(spec, sizing, None, History()).replicas
+
+
+def choose_replicas(
+    spec: Spec, sizing: Sizing, last: ScaleDecision | None, history: History
+) -> ScaleDecision:
+    """Returns `last` itself while nothing has changed, so that a settled service causes no writes."""
+    if spec.replicas is not None:
+        return ScaleDecision(spec.replicas, ScaleReason.FIXED, "spec.replicas is set, so autoscaling is off")
+    fewest, most = bounds(spec, sizing)
+    if last is None:
+        replicas = min(max(sizing.plan.replicas, fewest), most)
+        message = f"the plan's peak needs {sizing.plan.replicas}; the bounds are {fewest} to {most}"
+        return ScaleDecision(replicas, ScaleReason.PLANNED, message)
+    if last.replicas < fewest:
+        last = ScaleDecision(fewest, ScaleReason.MINIMUM, f"the minimum is {fewest}")
+    elif last.replicas > most:
+        last = ScaleDecision(most, ScaleReason.MAXIMUM, f"the maximum is {most}")
+    elif last.reason == ScaleReason.FIXED:
+        last = ScaleDecision(
+            last.replicas, ScaleReason.PLANNED, "spec.replicas was removed; autoscaling is on"
+        )
+    return _follow_load(last, history, fewest, most, spec.autoscaling.scale_down_delay)
+
+
+def _follow_load(last: ScaleDecision, history: History, fewest: int, most: int, delay: str) -> ScaleDecision:
+    peak, latest = history.peak, history.latest
+    if peak is None or latest is None:
+        return last
+    # Only the present load adds replicas; an older peak only keeps them.
+    if latest.reason in (ScaleReason.QUEUE, ScaleReason.KV) and min(latest.replicas, most) > last.replicas:
+        if latest.replicas > most:
+            return ScaleDecision(most, latest.reason, f"{latest.message}; held at the maximum of {most}")
+        return latest
+    if history.is_complete and max(peak.replicas, fewest) < last.replicas:
+        message = f"the load has needed fewer replicas for {delay}: {latest.message}"
+        return ScaleDecision(max(peak.replicas, fewest), ScaleReason.LOW_LOAD, message)
+    if history.is_blind and last.reason != ScaleReason.UNKNOWN:
+        return replace(latest, replicas=last.replicas)
+    if latest.reason != ScaleReason.UNKNOWN and last.reason == ScaleReason.UNKNOWN:
+        return ScaleDecision(last.replicas, ScaleReason.KNOWN, latest.message)
+    return last
