@@ -2,7 +2,13 @@
 
 import typer
 
+from modelfleet.cli.inspect import inspect
+from modelfleet.cli.operator import crd, operator
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(crd)
+app.command()(operator)
+app.command(hidden=True)(inspect)
 
 
 @app.callback()

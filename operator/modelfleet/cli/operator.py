@@ -1,0 +1,35 @@
+"""The commands that install and run the operator."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from modelfleet.cli.values import ValuesOption, read_values
+
+
+def crd() -> None:
+    """Print the CustomResourceDefinition."""
+    from modelfleet.api.crd import definition_yaml
+
+    sys.stdout.write(definition_yaml())
+
+
+def operator(
+    values: ValuesOption = None,
+    health_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Serve /healthz here.")] = None,
+) -> None:
+    """Run the operator against the current cluster."""
+    import asyncio
+    import logging
+
+    settings = read_values(values)
+
+    from modelfleet.controller.run import CannotStart, run_operator
+
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("modelfleet").setLevel(logging.INFO)
+    try:
+        asyncio.run(run_operator(settings, health_port))
+    except CannotStart as error:
+        sys.exit(f"modelfleet: {error}")

@@ -1,0 +1,29 @@
+"""The `--values` option: a file of the chart's values."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from modelfleet.settings import Settings
+
+ValuesOption = Annotated[Path | None, typer.Option(help="The chart's values, as a YAML file.")]
+
+
+def read_values(path: Path | None) -> "Settings":
+    import yaml
+    from pydantic import ValidationError
+
+    from modelfleet.api.base import describe_errors
+    from modelfleet.settings import Settings
+
+    try:
+        return Settings.model_validate((path and yaml.safe_load(path.read_bytes())) or {})
+    except OSError as error:
+        sys.exit(f"modelfleet: cannot read {path}: {error.strerror}")
+    except yaml.YAMLError as error:
+        sys.exit(f"modelfleet: {path} is not YAML: {error}")
+    except ValidationError as error:
+        sys.exit(f"modelfleet: {path}: {describe_errors(error, '')}")

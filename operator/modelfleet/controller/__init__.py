@@ -1,0 +1,1 @@
+"""The running operator: watches, the work queue, the cluster client and scraping."""

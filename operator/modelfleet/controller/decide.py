@@ -1,0 +1,59 @@
+"""The middle of a reconcile: what was seen in, what to do out. No I/O and no clock."""
+
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from modelfleet.api.base import describe_errors
+from modelfleet.api.spec import Spec
+from modelfleet.api.status import Status
+from modelfleet.controller.load_watch import LoadWatch, load_watch
+from modelfleet.controller.seen import Seen
+from modelfleet.controller.serving import plan_serving
+from modelfleet.controller.status import build_status, with_trouble
+from modelfleet.controller.target import Target, find_target
+from modelfleet.controller.trouble import Trouble
+from modelfleet.controller.writes import Write, is_service_name_taken, job_writes, serving_writes
+from modelfleet.manifests.names import service_name
+from modelfleet.settings import Settings
+
+RECHECK_SECONDS = 30
+"""For trouble whose end, or whose deadline, sends us no event."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    writes: list[Write] = field(default_factory=list)
+    watch: LoadWatch | None = None
+    recheck_seconds: float | None = None
+    waits_for_nodes: bool = False
+
+
+def decide(seen: Seen, settings: Settings) -> Outcome:
+    """Raises CapacityNeeded if it has to plan on GPUs and `seen` has no capacity."""
+    try:
+        spec = Spec.model_validate(seen.resource["spec"])
+    except ValidationError as error:
+        return Outcome(
+            with_trouble(seen, seen.status, Trouble("InvalidSpec", describe_errors(error, "spec")))
+        )
+
+    target = _name_conflict(seen) if is_service_name_taken(seen) else find_target(seen, spec, settings)
+    serving = plan_serving(seen, spec, target.revision, settings)
+    rechecks = (target.recheck_seconds, RECHECK_SECONDS if serving and serving.trouble else None)
+    return Outcome(
+        status=build_status(seen, serving, target.trouble, settings),
+        writes=(serving_writes(seen, serving) if serving else []) + job_writes(seen, target.job),
+        watch=load_watch(seen, spec, serving) if serving else None,
+        recheck_seconds=min((seconds for seconds in rechecks if seconds is not None), default=None),
+        waits_for_nodes=target.waits_for_nodes,
+    )
+
+
+def _name_conflict(seen: Seen) -> Target:
+    message = (
+        f"Service {service_name(seen.owner.name)} exists and is not this InferenceService's. "
+        "Delete it, or give the InferenceService another name."
+    )
+    return Target(trouble=Trouble("NameConflict", message), recheck_seconds=RECHECK_SECONDS)

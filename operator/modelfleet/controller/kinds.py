@@ -1,0 +1,28 @@
+"""The kinds of object that the operator touches."""
+
+from typing import NamedTuple
+
+from modelfleet.api.identity import GROUP, PLURAL, VERSION
+
+
+class Kind(NamedTuple):
+    group: str
+    version: str
+    plural: str
+
+    def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        root = f"/apis/{self.group}/{self.version}" if self.group else f"/api/{self.version}"
+        return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", self.plural, name]))
+
+
+INFERENCE_SERVICES = Kind(GROUP, VERSION, PLURAL)
+REVISIONS = Kind("apps", "v1", "controllerrevisions")
+DEPLOYMENTS = Kind("apps", "v1", "deployments")
+JOBS = Kind("batch", "v1", "jobs")
+PODS = Kind("", "v1", "pods")
+SERVICES = Kind("", "v1", "services")
+NODES = Kind("", "v1", "nodes")
+QUOTAS = Kind("", "v1", "resourcequotas")
+EVENTS = Kind("", "v1", "events")
+
+CHILDREN = (REVISIONS, DEPLOYMENTS, JOBS, PODS, SERVICES)

@@ -1,0 +1,87 @@
+"""All that one decision is made from."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import REFRESH_ANNOTATION, Owner
+from modelfleet.api.status import Status
+from modelfleet.manifests.children import read_revision
+from modelfleet.manifests.names import REVISION_LABEL
+from modelfleet.rollout.revision import StoredRevision
+from modelfleet.scaling.history import History
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The cluster as the planner needs it. It is costly to read, so only planning does."""
+
+    nodes: list[Json]
+    pods: list[Json]
+    """Those of others that hold a node's resources."""
+    quotas: list[Json]
+
+
+@dataclass(frozen=True)
+class Seen:
+    resource: Json
+    now: datetime
+    stored_revisions: dict[str, Json] = field(default_factory=dict)
+    deployments: dict[str, Json] = field(default_factory=dict)
+    jobs: dict[str, Json] = field(default_factory=dict)
+    pods: list[Json] = field(default_factory=list)
+    service: Json | None = None
+    """The Service of the name that we need, whoever owns it."""
+    capacity: Capacity | None = None
+    history: History = field(default_factory=History)
+    kv_cache_tokens: dict[str, int] = field(default_factory=dict)
+    """As measured, by revision."""
+
+    @cached_property
+    def owner(self) -> Owner:
+        meta = self.resource["metadata"]
+        return Owner(meta["namespace"], meta["name"], meta["uid"])
+
+    @cached_property
+    def status(self) -> Status:
+        return Status.model_validate(self.resource.get("status", {}))
+
+    @cached_property
+    def revisions(self) -> list[StoredRevision]:
+        """Newest first."""
+        return sorted(map(read_revision, self.stored_revisions.values()), key=lambda r: -r.number)
+
+    @property
+    def revisions_in_use(self) -> list[StoredRevision]:
+        """Without the retired, which are only a record: their cards and images may be long gone."""
+        return [r for r in self.revisions if r is self.revisions[0] or r.name in self.deployments]
+
+    @property
+    def refresh(self) -> str:
+        return str(self.resource["metadata"].get("annotations", {}).get(REFRESH_ANNOTATION, ""))
+
+    @property
+    def timestamp(self) -> str:
+        return self.now.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+    def pods_of(self, revision: str) -> list[Json]:
+        """Without those that are stopping or have ended."""
+        return [
+            pod
+            for pod in self.pods
+            if pod["metadata"]["labels"].get(REVISION_LABEL) == revision
+            and "deletionTimestamp" not in pod["metadata"]
+            and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
+        ]
+
+    def ready_replicas(self, revision: str) -> int:
+        return int(self.deployments.get(revision, {}).get("status", {}).get("readyReplicas", 0))
+
+    def seconds_since(self, timestamp: str) -> float:
+        return (self.now - datetime.fromisoformat(timestamp)).total_seconds()
+
+
+def true_condition(item: Json, *kinds: str) -> Json | None:
+    conditions = item.get("status", {}).get("conditions") or []
+    return next((c for c in conditions if c["type"] in kinds and c["status"] == "True"), None)

@@ -1,0 +1,161 @@
+"""Drives the operator from outside. There is no kubelet: `Namespace` stands in for one by patching pods."""
+
+import json
+import os
+import subprocess
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+import yaml
+
+from e2e.cluster.host import wait_for
+from modelfleet.inspection.report import Report
+from modelfleet.manifests.names import label_value
+from modelfleet.sizing.config import facts_from_config
+from tests.models import SMOLLM
+
+COMMIT = "a" * 40
+ON_CPU = {"model": "test/smollm", "hardware": {"cpu": {"cores": 1}}}
+
+
+def report_of(config, commit=COMMIT):
+    return Report(facts=facts_from_config(config).model_copy(update={"commit": commit}))
+
+
+class Operator:
+    """`modelfleet operator`, logged in as the chart's service account and given the chart's values."""
+
+    def __init__(self, cluster, directory):
+        self.kubeconfig, self.values, self.log = (directory / n for n in ("kubeconfig", "values.yaml", "log"))
+        config = json.loads(cluster.kubeconfig.read_text())
+        token = cluster.kubectl("create", "token", "modelfleet-operator", "--duration=2h").stdout.strip()
+        config["users"][0]["user"] = {"token": token}
+        self.kubeconfig.write_text(json.dumps(config))
+        self.chart_values = yaml.safe_load(
+            cluster.get("configmap/modelfleet-operator")["data"]["values.yaml"]
+        )
+
+    def start(self, **values):
+        self.values.write_text(json.dumps(self.chart_values | values))
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("KUBERNETES_")}
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                [Path(sys.executable).with_name("modelfleet"), "operator", "--values", self.values],
+                env=environment | {"KUBECONFIG": str(self.kubeconfig)},
+                stdout=log,
+                stderr=log,
+            )
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+class Namespace:
+    def __init__(self, cluster, name):
+        self.cluster, self.name = cluster, name
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+
+    def kubectl(self, *args, **options):
+        return self.cluster.kubectl("--namespace", self.name, *args, **options)
+
+    def get(self, *args):
+        return self.cluster.get("--namespace", self.name, *args)
+
+    def items(self, kind, *args):
+        return self.get(kind, *args)["items"]
+
+    def apply(self, spec, name="chat"):
+        meta = {"name": name, "namespace": self.name}
+        self.cluster.apply(
+            {
+                "apiVersion": "modelfleet.dev/v1alpha1",
+                "kind": "InferenceService",
+                "metadata": meta,
+                "spec": spec,
+            }
+        )
+
+    def patch(self, target, patch, *options):
+        self.kubectl("patch", target, "--type=merge", "-p", json.dumps(patch), *options)
+
+    def status_when(self, holds, name="chat"):
+        last = {}
+
+        def probe():
+            resource = self.get("mfs", name)
+            last.update(status=resource["status"])
+            is_current = resource["status"]["observedGeneration"] == resource["metadata"]["generation"]
+            return is_current and holds(resource["status"]) and resource["status"]
+
+        try:
+            return wait_for("a status", probe, 90, 0.1)
+        except Exception as error:
+            raise AssertionError(f"{error}; the last was:\n{yaml.safe_dump(last)}") from None
+
+    def state(self, state, name="chat"):
+        return self.status_when(lambda status: status["state"] == state, name)
+
+    def replicas(self):
+        """Of each Deployment, by name."""
+        return {item["metadata"]["name"]: item["spec"]["replicas"] for item in self.items("deployments")}
+
+    def new_pod(self, component="engine", name="chat", revision=None):
+        """A pod that the stand-in kubelet has not yet touched."""
+        selector = f"modelfleet.dev/service={label_value(name)},app.kubernetes.io/component={component}"
+        selector += f",modelfleet.dev/revision={revision}" if revision else ""
+
+        def untouched():
+            return [
+                pod for pod in self.items("pods", "-l", selector) if "containerStatuses" not in pod["status"]
+            ]
+
+        return wait_for(f"a new {component} pod", untouched, 90, 0.1)[0]
+
+    def set_container(self, pod, status, **container):
+        spec = pod["spec"]["containers"][0]
+        known = {
+            "name": spec["name"],
+            "image": spec["image"],
+            "imageID": "",
+            "ready": False,
+            "restartCount": 0,
+        }
+        status = status | {"containerStatuses": [known | container]}
+        self.patch(f"pod/{pod['metadata']['name']}", {"status": status}, "--subresource=status")
+
+    def finish_inspection(self, report=None, name="chat"):
+        report = report or report_of(SMOLLM)
+        pod = self.new_pod("inspect", name)
+        failed = report.facts is None
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        ended = {"exitCode": int(failed), "message": json.dumps(report.to_json()), "finishedAt": now}
+        self.set_container(pod, {"phase": "Failed" if failed else "Succeeded"}, state={"terminated": ended})
+        return pod
+
+    def start_pod(self, name="chat", revision=None, **status):
+        pod = self.new_pod("engine", name, revision)
+        ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+        self.set_container(pod, ready | status, ready=True, state={"running": {}})
+        return pod
+
+    def serve(self, spec=ON_CPU, name="chat", report=None, **pod_status):
+        """Takes a new service to Ready, and returns its first pod."""
+        self.apply(spec, name)
+        self.finish_inspection(report, name)
+        pod = self.start_pod(name, **pod_status)
+        self.state("Ready", name)
+        return pod
+
+
+def condition(status, kind):
+    return next(found for found in status["conditions"] if found["type"] == kind)
+
+
+def revision_of(pod):
+    return pod["metadata"]["labels"]["modelfleet.dev/revision"]
