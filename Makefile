@@ -7,7 +7,7 @@ PACKAGING := pyproject.toml constraints.txt $(wildcard setup.py */requirements.t
 KERNELS := $(shell find engine-image -name '*.[ch]')
 PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: crds setup lint test test-all
+.PHONY: crds setup lint test test-all demo down images push
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -41,3 +41,26 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest
+
+demo: .venv/product
+	@$(BIN)/python -m e2e.cluster demo --mirror $(MIRROR)
+
+down: | $(if $(wildcard .cluster),.venv/product)
+	@test ! -d .cluster || $(BIN)/python -m e2e.cluster down
+
+TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+PLATFORM ?= linux/amd64
+BUILDER ?= $(shell docker version >/dev/null 2>&1 && echo docker || command -v podman || command -v buildah)
+IMAGE = $(or $(REGISTRY:/=),$(error Name your registry: make images push REGISTRY=registry.example/team))/modelfleet-$(1):$(TAG)
+FOUND_BUILDER = $(or $(BUILDER),$(error Images need a running Docker engine, Podman or Buildah))
+BUILD = $(FOUND_BUILDER) build --platform $(PLATFORM) $(if $(BASE),--build-arg BASE=$(BASE)) $(BUILD_FLAGS)
+
+images:
+	$(BUILD) --file operator/Dockerfile --tag $(call IMAGE,operator) .
+	$(BUILD) --file engine-image/Dockerfile --tag $(call IMAGE,engine) .
+
+push: | $(filter images,$(MAKECMDGOALS))
+	$(FOUND_BUILDER) push $(PUSH_FLAGS) $(call IMAGE,operator)
+	$(FOUND_BUILDER) push $(PUSH_FLAGS) $(call IMAGE,engine)
+	@echo "Install with: helm upgrade --install modelfleet charts/modelfleet --namespace modelfleet-system" \
+	  "--create-namespace --set image.registry=$(REGISTRY:/=) --set-string image.tag=$(TAG)"

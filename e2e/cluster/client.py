@@ -31,8 +31,11 @@ class Client:
         found: Manifest = json.loads(self.kubectl("get", *args, "-o", "json").stdout)
         return found
 
+    def succeeds(self, *args: str) -> bool:
+        return self.kubectl(*args, check=False).returncode == 0
+
     def answers(self) -> bool:
-        return self.kubectl("get", "--raw", "/readyz", "--request-timeout=5s", check=False).returncode == 0
+        return self.succeeds("get", "--raw", "/readyz", "--request-timeout=20s")
 
     def environment(self) -> dict[str, str]:
         return {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.kubeconfig.parent / "discovery")}

@@ -45,7 +45,7 @@ def control_plane(directory: Path, controllers: Sequence[str] = ()) -> Iterator[
             for name, process in processes.items():
                 if process.poll() is not None:
                     raise ClusterError(f"{name} stopped:\n{last_lines(directory / f'{name}.log')}")
-            return client.answers() and not client.kubectl("get", "ns/default", check=False).returncode
+            return client.answers() and client.succeeds("get", "namespace/default")
 
         wait_for(f"the API server (its log is in {directory})", is_ready)
         if controllers:

@@ -3,11 +3,13 @@
 import fcntl
 import os
 import platform
+import re
 import shlex
 import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -86,12 +88,25 @@ def run(
     return result
 
 
-def run_aloud(command: Command, *, env: Mapping[str, str] | None = None) -> None:
-    """Run a slow program with its progress in view."""
+def run_aloud(command: Command, *, show: str = "", env: Mapping[str, str] | None = None) -> None:
+    """Run a slow program, showing the lines that start with the pattern `show` as its progress."""
     words = [str(word) for word in command]
-    environment = {**os.environ, **(env or {})}
-    if subprocess.run(words, stdin=subprocess.DEVNULL, stdout=2, env=environment).returncode:
-        raise ClusterError(f"`{shlex.join(words)}` failed; its output is above")
+    recent: deque[str] = deque(maxlen=40)
+    with subprocess.Popen(
+        words,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        env={**os.environ, **(env or {})},
+    ) as process:
+        for line in process.stdout or ():
+            recent.append(line)
+            if re.match(show, line):
+                print(f"    {line.rstrip()[:110]}", file=sys.stderr, flush=True)
+    if process.returncode:
+        raise ClusterError(f"`{shlex.join(words)}` failed:\n{''.join(recent)}")
 
 
 def wait_for(
@@ -108,3 +123,9 @@ def wait_for(
 
 def last_lines(log: Path, count: int = 15) -> str:
     return "\n".join(log.read_text(errors="replace").splitlines()[-count:]) if log.exists() else ""
+
+
+def supports_overlay(directory: Path) -> bool:
+    """Whether image layers can be stacked here. If not, as in a container, each is a full copy."""
+    filesystem = run(["stat", "--file-system", "--format=%T", directory]).stdout.strip()
+    return filesystem in ("btrfs", "ext2/ext3", "f2fs", "tmpfs", "xfs")

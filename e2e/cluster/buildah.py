@@ -1,0 +1,53 @@
+"""Build images with no daemon and no registry, in a store that belongs to the cache."""
+
+import ssl
+import tempfile
+from pathlib import Path
+
+from e2e.cluster.base import Image
+from e2e.cluster.debian import bootstrap_python_system
+from e2e.cluster.host import Command, cache_directory, locked, run, run_aloud, say, supports_overlay
+
+BASE_IMAGE = "localhost/modelfleet-base:bookworm"
+
+
+def export(image: Image, context: Path, archive: Path) -> None:
+    """Write the image as an archive, building it first unless the store has it."""
+    with locked("images"):
+        if not _has(BASE_IMAGE):
+            _build_base()
+        if not _has(image.name):
+            say(f"Building {image.name}")
+            on_base = Image(image.name, image.dockerfile, {"BASE": BASE_IMAGE, **image.build_arguments})
+            options = ["--layers", "--pull-never", "--isolation=chroot", *_host_certificates()]
+            run_aloud(
+                _buildah("build", *options, *on_base.build_options(context)),
+                show=r"(\[\d+/\d+\] )?STEP \S+ RUN|Successfully installed",
+            )
+        run(_buildah("push", "--quiet", image.name, f"docker-archive:{archive}:{image.name}"))
+
+
+def _build_base() -> None:
+    with tempfile.TemporaryDirectory(dir=cache_directory()) as scratch:
+        bootstrap_python_system(Path(scratch, "root"))
+        dockerfile = "FROM scratch\nCOPY root /\nENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
+        Path(scratch, "Dockerfile").write_text(dockerfile)
+        run(_buildah("build", "--quiet", "--tag", BASE_IMAGE, scratch))
+
+
+def _has(name: str) -> bool:
+    return run(_buildah("inspect", "--type=image", name), check=False).returncode == 0
+
+
+def _host_certificates() -> list[str]:
+    """Let pip trust what the host trusts, as it must behind a proxy. They stay out of the image."""
+    bundle = ssl.get_default_verify_paths().cafile
+    return [f"--volume={Path(bundle).resolve()}:/etc/ssl/certs/ca-certificates.crt:ro"] if bundle else []
+
+
+def _buildah(*args: str | Path) -> Command:
+    cache = cache_directory()
+    driver = "overlay" if supports_overlay(cache) else "vfs"
+    store = [f"--root={cache / 'images'}", "--runroot=/run/modelfleet-images", f"--storage-driver={driver}"]
+    # In a mount namespace, as the store would otherwise leave a mount on the host.
+    return ["unshare", "--mount", "buildah", *store, *args]

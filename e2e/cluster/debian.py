@@ -1,0 +1,82 @@
+"""What the cluster from binaries takes from Debian: system programs, containerd and a base image."""
+
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from e2e.cluster.host import ClusterError, cache_directory, locked, run, run_aloud, say
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_PACKAGE_OF = {
+    "buildah": "buildah",
+    "debootstrap": "debootstrap",
+    "ip": "iproute2",
+    "iptables": "iptables",
+    "mount": "mount",
+    "unshare": "util-linux",
+}
+_APT = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
+
+
+def install_system_programs() -> None:
+    # sudo and cron may leave the sbin folders out.
+    os.environ["PATH"] = ":".join(dict.fromkeys(f"{os.environ['PATH']}:{SYSTEM_PATH}".split(":")))
+    with locked("system-packages"):
+        missing = [package for program, package in _PACKAGE_OF.items() if not shutil.which(program)]
+        if missing:
+            _require_apt(missing)
+            say(f"Installing {', '.join(missing)} with apt-get")
+            install = ["install", "-qq", "--yes", "--no-install-recommends", "-oDPkg::Lock::Timeout=300"]
+            run_aloud(
+                ["apt-get", *install, *missing, "debian-archive-keyring", "ca-certificates"],
+                show="Setting up",
+                env=_APT,
+            )
+
+
+def containerd_directory() -> Path:
+    """The folder of containerd, ctr and the shim. Installing the package would start a service."""
+    unpacked = cache_directory() / "tools" / "containerd"
+    with locked("system-packages"):
+        if unpacked.exists():
+            return unpacked / "usr" / "bin"
+        if not shutil.which("apt-get") and (installed := shutil.which("containerd")):
+            return Path(installed).parent
+        _require_apt(["containerd"])
+        say(f"Unpacking the containerd package into {unpacked}")
+        unpacked.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=unpacked.parent) as download:
+            run(["env", f"--chdir={download}", "apt-get", "download", "containerd"])
+            run(["dpkg-deb", "--extract", *Path(download).glob("*.deb"), Path(download, "files")])
+            Path(download, "files").rename(unpacked)
+        return unpacked / "usr" / "bin"
+
+
+def bootstrap_python_system(root: Path) -> None:
+    """Fill `root` with a small Debian that has Python, in place of an image from a registry."""
+    say("Building a base image from Debian's packages (once, about two minutes)")
+    options = ["--variant=minbase", "--include=python3,python3-venv,ca-certificates"]
+    # In a mount namespace, so an interrupted run leaves no /proc mounted in the folder.
+    run_aloud(
+        ["unshare", "--mount", "debootstrap", *options, "bookworm", root],
+        show=r"I: (\w+ (InRelease|Packages|core|required|the base)|Retrieving (apt|libc6|python3) )",
+    )
+    for leftovers in ("var/cache/apt/archives", "var/lib/apt/lists"):
+        for file in (root / leftovers).iterdir():
+            if file.is_file():
+                file.unlink()
+
+
+def _require_apt(packages: list[str]) -> None:
+    if not shutil.which("apt-get"):
+        raise ClusterError(f"Install these with your system's package manager: {', '.join(packages)}")
+    _update_package_lists()
+
+
+@cache
+def _update_package_lists() -> None:
+    # One unreachable third-party source fails the update but not the install that follows.
+    run(["apt-get", "update", "-qq"], check=False)
