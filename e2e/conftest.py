@@ -1,0 +1,85 @@
+"""One cluster for the suite, apart from the demo's, with the checkout's images and chart installed."""
+
+import itertools
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from e2e.cluster import launcher
+from e2e.cluster.availability import fail_or_skip_if_unavailable
+from e2e.cluster.host import locked
+from e2e.cluster.install import OPERATOR, OPERATOR_NAMESPACE, install
+from e2e.service import SMOLLM, Service
+
+# The first test also waits for the images, which a bare machine builds from nothing.
+_TIMEOUT_SECONDS = 1800
+_namespace_numbers = itertools.count(1)
+
+
+@pytest.fixture(scope="session")
+def bare_cluster(request):
+    with ExitStack() as stack:
+        with _output_shown(request), fail_or_skip_if_unavailable():
+            cluster = launcher.choose(launcher.STATE / "e2e")
+            stack.enter_context(locked(cluster.name))
+            launcher.bring_up(cluster, outlives_caller=False)
+        stack.callback(launcher.bring_down, cluster)
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def image_tag(request, bare_cluster):
+    with _output_shown(request):
+        return install(bare_cluster, [SMOLLM])
+
+
+@pytest.fixture(scope="session")
+def cluster(bare_cluster, image_tag):
+    return bare_cluster
+
+
+@pytest.fixture
+def namespace(cluster):
+    """A test's own, which admits only pods that meet the `restricted` security level."""
+    name = f"test-{next(_namespace_numbers)}"
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.client.apply(
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
+    )
+    yield name
+    cluster.client.kubectl("delete", "namespace", name, "--wait=false")
+    # The namespace would get to them some seconds later, while the next test needs the room.
+    cluster.client.kubectl("delete", "--namespace", name, "mfs,deployments,pods", "--all", "--wait=false")
+
+
+@pytest.fixture
+def service_named(cluster, namespace):
+    return lambda name: Service(cluster, namespace, name)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.timeout(_TIMEOUT_SECONDS))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """The cluster is gone by the time a failure is read, so its state goes into the report."""
+    report = yield
+    if report.failed and report.when == "call" and "namespace" in item.funcargs:
+        here = ("--namespace", item.funcargs["namespace"])
+        for command in (
+            ("get", *here, "mfs", "--output=yaml"),
+            ("get", *here, "pods,events"),
+            ("logs", *here, "--selector=modelfleet.dev/service", "--prefix", "--tail=30"),
+            ("logs", "--namespace", OPERATOR_NAMESPACE, OPERATOR, "--tail=40"),
+        ):
+            result = item.funcargs["cluster"].client.kubectl(*command, check=False)
+            report.sections.append((f"kubectl {' '.join(command)}", result.stdout + result.stderr))
+    return report
+
+
+def _output_shown(request):
+    return request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled()

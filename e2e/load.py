@@ -1,0 +1,53 @@
+"""Real requests of a known length, each of which must reach its last token."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from openai import Stream
+from openai.types import Completion
+
+from e2e.service import PATIENCE_SECONDS, Service
+
+_ANY_TOKEN = 1000
+
+
+def open_stream(service: Service, prompt_tokens: int, output_tokens: int) -> Stream[Completion]:
+    return service.openai.completions.create(
+        model=service.name,
+        prompt=list(range(_ANY_TOKEN, _ANY_TOKEN + prompt_tokens)),
+        max_tokens=output_tokens,
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"ignore_eos": True},
+    )
+
+
+def read_to_the_end(stream: Stream[Completion], output_tokens: int) -> None:
+    chunks = list(stream)
+    reasons = [choice.finish_reason for chunk in chunks for choice in chunk.choices if choice.finish_reason]
+    usage = chunks[-1].usage if chunks else None
+    if reasons != ["length"] or usage is None or usage.completion_tokens != output_tokens:
+        raise AssertionError(f"A stream of {output_tokens} tokens was cut: it ended with {reasons}, {usage}")
+
+
+@contextmanager
+def steady_load(service: Service, *, clients: int, prompt_tokens: int, output_tokens: int) -> Iterator[None]:
+    """Keep a request in flight for each client. Leaving the block lets them finish, and checks them all."""
+    ending = threading.Event()
+    deadline = time.monotonic() + PATIENCE_SECONDS
+
+    def client() -> None:
+        while not ending.is_set() and time.monotonic() < deadline:
+            read_to_the_end(open_stream(service, prompt_tokens, output_tokens), output_tokens)
+
+    with ThreadPoolExecutor(clients) as threads:
+        running = [threads.submit(client) for _ in range(clients)]
+        try:
+            yield
+        finally:
+            ending.set()
+            for outcome in running:
+                outcome.result()

@@ -1,0 +1,107 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from e2e.load import open_stream, read_to_the_end, steady_load
+from e2e.service import on_cpu
+
+RUNNING = "vllm:num_requests_running"
+WAITING = "vllm:num_requests_waiting"
+KV_USE = "vllm:kv_cache_usage_perc"
+ONE_OR_TWO = {"minReplicas": 1, "maxReplicas": 2, "headroom": 0}
+
+
+def pod_names(service):
+    return [pod["metadata"]["name"] for pod in service.engine_pods()]
+
+
+def tokens_that_outlast_a_scale_down(service):
+    """The operator's next look and the pod's preStop pause take about 8 seconds."""
+    started = time.monotonic()
+    read_to_the_end(open_stream(service, 1, 50), 50)
+    tokens_per_second = 50 / (time.monotonic() - started)
+    # The floor is for a machine that was busy just now, and is about to be idle.
+    return min(max(round(30 * tokens_per_second), 900), 4000)
+
+
+def open_a_stream_on_each_pod(service, output_tokens):
+    """The Service picks pods at random, so a stream that lands beside another is dropped."""
+    pods, streams = pod_names(service), []
+
+    def running_once_settled():
+        counts = [service.gauge(pod, RUNNING) for pod in pods]
+        return counts if sum(counts) == len(streams) else None
+
+    for _ in range(40):
+        streams.append(open_stream(service, 1, output_tokens))
+        if max(service.wait_for("the streams to run", running_once_settled)) > 1:
+            streams.pop().close()
+        elif len(streams) == len(pods):
+            return streams
+    raise AssertionError("The Service never sent a request to its second pod")
+
+
+def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
+    service = service_named("queue").apply(
+        on_cpu(
+            engine={"maxModelLen": 4096, "maxNumSeqs": 2},
+            autoscaling={**ONE_OR_TWO, "targetQueueLength": 2, "targetKVUtilization": 1},
+        )
+    )
+    (first_pod,) = pod_names(service.wait_until_it_answers())
+    long_tokens = tokens_that_outlast_a_scale_down(service)
+    assert service.status()["scaling"]["desiredReplicas"] == 1
+
+    with steady_load(service, clients=8, prompt_tokens=8, output_tokens=24):
+        service.wait_for("a queue", lambda: service.gauge(first_pod, WAITING) > 2)
+        service.wait_for_ready_replicas(2)
+        (second_pod,) = set(pod_names(service)) - {first_pod}
+        service.wait_for("the new pod to share the load", lambda: service.gauge(second_pod, RUNNING))
+    assert service.event_messages("QueueLength")
+    assert not service.event_messages("KVUtilization")
+
+    # The default delay has kept both pods. Whichever goes when it is shortened has a stream.
+    streams = open_a_stream_on_each_pod(service, long_tokens)
+    with ThreadPoolExecutor() as threads:
+        readers = [threads.submit(read_to_the_end, stream, long_tokens) for stream in streams]
+        service.change(autoscaling={"scaleDownDelay": "1s"})
+        (leaving,) = service.wait_for(
+            "a pod to be removed",
+            lambda: [
+                p["metadata"]["name"] for p in service.engine_pods() if "deletionTimestamp" in p["metadata"]
+            ],
+        )
+        service.wait_for("SIGTERM to reach it", lambda: not service.is_healthy(leaving))
+        assert service.gauge(leaving, RUNNING) == 1
+        for reader in readers:
+            reader.result()
+
+    service.wait_for("the drained pod to exit", lambda: leaving not in pod_names(service))
+    assert service.event_messages("LowLoad")
+    assert len(pod_names(service)) == 1
+
+
+def test_kv_pressure_with_no_queue_adds_a_replica_until_the_load_ends(service_named):
+    service = service_named("kv").apply(
+        on_cpu(
+            engine={"maxModelLen": 256, "maxNumSeqs": 4},
+            autoscaling={**ONE_OR_TWO, "targetKVUtilization": 0.5, "scaleDownDelay": "8s"},
+        )
+    )
+    (first_pod,) = pod_names(service.wait_until_it_answers())
+    assert service.status()["scaling"]["desiredReplicas"] == 1
+    # Enough requests to pass the target, yet all of them fit at once, so none has to wait.
+    clients = service.status()["plan"]["kvCacheTokens"] // 256
+    assert 1 <= clients <= 4
+
+    with steady_load(service, clients=clients, prompt_tokens=192, output_tokens=64):
+        service.wait_for(
+            "a full cache and an empty queue",
+            lambda: service.gauge(first_pod, KV_USE) > 0.5 and service.gauge(first_pod, WAITING) == 0,
+        )
+        service.wait_for_ready_replicas(2)
+    assert service.event_messages("KVUtilization")
+    assert not service.event_messages("QueueLength")
+
+    service.wait_for("a replica to go", lambda: service.status()["scaling"]["desiredReplicas"] == 1)
+    service.wait_for_ready_replicas(1)
+    service.wait_for("the reason to be posted", lambda: service.event_messages("LowLoad"))
