@@ -638,6 +638,12 @@ spec:
                   maxNumBatchedTokens:
                     description: Most tokens in one step.
                     type: integer
+                  requestBytes:
+                    type: integer
+                    description: KV cache that a request of the mean size takes, on each GPU.
+                  shortBytes:
+                    type: integer
+                    description: For a choice that does not fit, the memory that each GPU lacks.
                   memoryBytes:
                     type: integer
                     description: All the memory of each GPU; on the CPU, the pod's limit.

@@ -45,6 +45,10 @@ class Plan(Record):
     """Most requests that a replica runs at once."""
     max_num_batched_tokens: int
     """Most tokens in one step."""
+    request_bytes: int | None = None
+    """KV cache that a request of the mean size takes, on each GPU."""
+    short_bytes: int | None = None
+    """For a choice that does not fit, the memory that each GPU lacks."""
     memory_bytes: int | None = None
     """All the memory of each GPU; on the CPU, the pod's limit."""
     gpu_memory_utilization: float | None = None

@@ -4,8 +4,11 @@ import typer
 
 from modelfleet.cli.inspect import inspect
 from modelfleet.cli.operator import crd, operator
+from modelfleet.cli.plan import plan, render
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(plan)
+app.command()(render)
 app.command()(crd)
 app.command()(operator)
 app.command(hidden=True)(inspect)

@@ -35,6 +35,8 @@ def explain(replica: Replica, gpu: GpuShape | None, gpu_price: float | None) -> 
         max_model_len=replica.context,
         max_num_seqs=replica.seqs,
         max_num_batched_tokens=replica.step_tokens,
+        request_bytes=replica.request_bytes,
+        short_bytes=replica.short_bytes or None,
         memory_bytes=gpu.memory_bytes if gpu else replica.budget_bytes,
         gpu_memory_utilization=gpu.memory_utilization if gpu else None,
         limited_by=replica.limited_by if fits else "memory",

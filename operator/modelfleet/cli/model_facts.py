@@ -1,0 +1,54 @@
+"""A service's model facts, from files that the user names or else from the hub."""
+
+import json
+import sys
+from pathlib import Path
+
+from modelfleet.api.spec import Spec
+from modelfleet.cli.documents import decode_text
+from modelfleet.inspection.model import read_model
+from modelfleet.inspection.report import InspectionError
+from modelfleet.sizing.config import facts_from_config
+from modelfleet.sizing.facts import ModelFacts, UnsupportedModel
+
+_MOST_CONFIG_BYTES = 64 << 20
+
+
+def read_facts(spec: Spec, model_config: Path | None, draft_config: Path | None = None) -> ModelFacts:
+    """Exits on a fault."""
+    facts = _read(spec.model, spec.revision, model_config, "--model-config")
+    if draft := spec.engine.speculative and spec.engine.speculative.model:
+        return facts.model_copy(update={"draft": _read(draft, None, draft_config, "--draft-config")})
+    return facts
+
+
+def _read(model: str, revision: str | None, local: Path | None, option: str) -> ModelFacts:
+    if local is None and model.startswith("pvc://"):
+        sys.exit(f"modelfleet: only a pod can read {model}. Pass its config.json with {option}.")
+    try:
+        if local is None:
+            return read_model(model, revision)
+        if local.is_dir() or local.suffix == ".gguf":
+            return read_model(str(local.absolute()))
+    except InspectionError as error:
+        instead = f" Or pass its config.json with {option}." * (
+            local is None and error.reason != "ModelUnsupported"
+        )
+        sys.exit(f"modelfleet: {error.message}{instead}")
+    return _read_config(local)
+
+
+def _read_config(path: Path) -> ModelFacts:
+    try:
+        with path.open("rb") as file:
+            config = json.loads(decode_text(file.read(_MOST_CONFIG_BYTES)))
+    except OSError as error:
+        sys.exit(f"modelfleet: cannot read {path}: {error.strerror}")
+    except (ValueError, RecursionError) as error:
+        sys.exit(f"modelfleet: {path} is not a model's config.json: {error}")
+    if not isinstance(config, dict):
+        sys.exit(f"modelfleet: {path} is not a model's config.json: it holds no JSON object")
+    try:
+        return facts_from_config(config)
+    except UnsupportedModel as error:
+        sys.exit(f"modelfleet: the model of {path} can't be sized: {error}.")

@@ -1,0 +1,129 @@
+"""`modelfleet plan` and `modelfleet render`."""
+
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from modelfleet.cli.values import ValuesOption, read_values
+
+if TYPE_CHECKING:
+    from modelfleet.cli.manifest import Service
+    from modelfleet.settings import Settings
+    from modelfleet.sizing.facts import ModelFacts
+    from modelfleet.sizing.shape import Sizing
+
+
+class Output(StrEnum):
+    text = "text"
+    json = "json"
+
+
+FileArgument = Annotated[Path, typer.Argument(help="A manifest, or - for standard input.", metavar="FILE")]
+ModelConfigOption = Annotated[
+    Path | None,
+    typer.Option(help="The model's config.json, folder or GGUF file. Default: read from the hub."),
+]
+DraftConfigOption = Annotated[Path | None, typer.Option(help="The same for a draft model.")]
+NameOption = Annotated[str | None, typer.Option(help="The service to take, if the file has several.")]
+ClusterOption = Annotated[
+    bool, typer.Option("--cluster", help="Use the current cluster's free GPUs and quota, not the catalogue.")
+]
+
+
+def plan(
+    file: FileArgument,
+    model_config: ModelConfigOption = None,
+    draft_config: DraftConfigOption = None,
+    cluster: ClusterOption = False,
+    values: ValuesOption = None,
+    name: NameOption = None,
+    output: Annotated[
+        Output, typer.Option("--output", "-o", help="json has the keys of status.plan.")
+    ] = Output.text,
+) -> None:
+    """Size a service and explain the result. Exits 1 if nothing fits."""
+    from modelfleet.cli.manifest import read_service
+    from modelfleet.cli.model_facts import read_facts
+    from modelfleet.cli.plan_report import plan_report
+    from modelfleet.sizing.shape import Unplannable
+
+    settings, refusals = read_values(values), []
+    services = [read_service(file, name)] if output == Output.json else _services(file, name, model_config)
+    for service in services:
+        facts, fault = read_facts(service.spec, model_config, draft_config), {}
+        try:
+            shown = size(service, facts, settings, cluster).plan
+        except Unplannable as refusal:
+            refusals.append(f"modelfleet: {service.name}: {refusal.message}")
+            fault = {"error": {"reason": refusal.reason, "message": refusal.message}}
+            if refusal.closest is None:
+                if output == Output.json:
+                    print(json.dumps(fault, indent=2))
+                continue
+            shown = refusal.closest
+        if output == Output.json:
+            print(json.dumps(shown.to_json() | fault, indent=2))
+        else:
+            typer.echo(plan_report(service, shown, refused=bool(fault), encoding=sys.stdout.encoding))
+    if refusals:
+        sys.stdout.flush()
+        sys.exit("\n".join(refusals))
+
+
+def render(
+    file: FileArgument,
+    model_config: ModelConfigOption = None,
+    draft_config: DraftConfigOption = None,
+    cluster: ClusterOption = False,
+    values: ValuesOption = None,
+    name: NameOption = None,
+) -> None:
+    """Print the objects that the operator would create, as YAML."""
+    import yaml
+
+    from modelfleet.cli.model_facts import read_facts
+    from modelfleet.manifests.children import render_children
+    from modelfleet.sizing.shape import Unplannable
+
+    settings, children = read_values(values), []
+    for service in _services(file, name, model_config):
+        facts = read_facts(service.spec, model_config, draft_config)
+        try:
+            sizing = size(service, facts, settings, cluster)
+        except Unplannable as refusal:
+            sys.exit(f"modelfleet: {service.name}: {refusal.message}")
+        namespace = service.namespace or "default"
+        children += render_children(service.name, namespace, service.spec, facts, sizing, settings)
+    # Through JSON, so that a part which two objects share is not printed as a YAML alias.
+    sys.stdout.write(yaml.safe_dump_all(json.loads(json.dumps(children)), sort_keys=False))
+
+
+def size(service: "Service", facts: "ModelFacts", settings: "Settings", cluster: bool = False) -> "Sizing":
+    """As the operator would. Raises Unplannable."""
+    from modelfleet.runtimes.registry import runtime_for
+    from modelfleet.sizing.planner import size_service
+    from modelfleet.sizing.supply import catalogue_supply
+
+    runtime = runtime_for(service.spec, settings)
+    runtime.check(service.spec)
+    if not cluster:
+        return size_service(service.spec, facts, runtime.profile, catalogue_supply(settings))
+
+    from modelfleet.cli.cluster_supply import read_cluster_supply
+
+    return size_service(service.spec, facts, runtime.profile, read_cluster_supply(service, settings))
+
+
+def _services(file: Path, name: str | None, model_config: Path | None) -> list["Service"]:
+    from modelfleet.cli.manifest import read_services
+
+    services = read_services(file, name)
+    if model_config and len({service.spec.source for service in services}) > 1:
+        sys.exit(
+            f"modelfleet: {file} names several models, and --model-config is for one. Choose with --name."
+        )
+    return services

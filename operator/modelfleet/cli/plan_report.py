@@ -1,0 +1,158 @@
+"""A plan, laid out for a terminal."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import typer
+
+from modelfleet.api.plan import Plan
+from modelfleet.cli.manifest import Service
+from modelfleet.sizing.memory import format_bytes
+
+_WIDTH = 100
+_BAR_CELLS = 60
+_LIMITS = {"memory": "its KV cache", "slo": "the SLO", "maxNumSeqs": "maxNumSeqs"}
+_IN_ASCII = str.maketrans("█▓░·│", "#=-.|")
+
+
+@dataclass(frozen=True)
+class _Part:
+    name: str
+    size_bytes: int
+    mark: str
+    colour: str
+    note: str = ""
+
+
+def plan_report(service: Service, plan: Plan, *, refused: bool, encoding: str | None) -> str:
+    lines = [
+        typer.style(f"{service.name}: {service.spec.model} on {plan.runtime}", bold=True),
+        *_verdict(service, plan, refused),
+        *_listed("Warnings", plan.warnings, "yellow"),
+        *_memory(plan),
+        *_whole_service(plan),
+        *_section("Engine"),
+        f"  maxModelLen {plan.max_model_len}, maxNumSeqs {plan.max_num_seqs}, "
+        f"maxNumBatchedTokens {plan.max_num_batched_tokens}",
+        *_listed("To hold more" if plan.replicas else "To make it fit, any one of", plan.advice),
+        *_rejected(plan),
+        *_listed("Assumed", plan.assumptions),
+        "",
+    ]
+    text = "\n".join(lines)
+    return text if (encoding or "").lower().startswith("utf") else text.translate(_IN_ASCII)
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _verdict(service: Service, plan: Plan, refused: bool) -> Iterator[str]:
+    cpu = service.spec.hardware.cpu
+    hardware = f"{plan.gpus_per_replica} x {plan.gpu}"
+    if cpu:
+        cores = cpu.cores or 1
+        hardware = f"{cores:g} CPU core{'s' * (cores != 1)} and {format_bytes(plan.memory_bytes or 0)}"
+    yield ""
+    if refused:
+        verdict = "Over the namespace's quota" if plan.replicas else "Does not fit"
+        yield typer.style(f"  {verdict}. The closest choice is {hardware}.", fg="red", bold=True)
+        return
+    totals = [_count(plan.replicas * plan.gpus_per_replica, "GPU")] * (plan.replicas > 1 and not cpu)
+    totals += [f"{plan.price_per_hour:,.2f} an hour"] if plan.price_per_hour is not None else []
+    in_all = f" ({', '.join(totals)})" if totals else ""
+    yield typer.style(f"  {_count(plan.replicas, 'replica')} of {hardware}{in_all}", fg="green", bold=True)
+    traffic = service.spec.traffic
+    peak = f"The peak is {_count(plan.concurrency, 'request')} at once. " * bool(
+        traffic.qps or traffic.concurrency
+    )
+    limit = _LIMITS.get(plan.limited_by or "", plan.limited_by)
+    yield f"  {peak}A replica holds {_count(plan.concurrency_per_replica, 'request')}, limited by {limit}."
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    total = plan.memory_bytes or 0
+    usable = int(total * (plan.gpu_memory_utilization or 1))
+    token = f"{plan.kv_bytes_per_token / 1024:.4g} KiB a token"
+    parts = [
+        _Part("weights", plan.weights_bytes, "█", "blue"),
+        _Part("overhead", plan.overhead_bytes, "▓", "magenta", "activations and the runtime"),
+    ]
+    if not plan.short_bytes:
+        held = f"{plan.kv_cache_tokens:,} tokens a replica; {token}"
+        request = f", {format_bytes(plan.request_bytes)} a request" if plan.request_bytes else ""
+        parts.append(_Part("KV cache", plan.kv_cache_bytes, "░", "green", held + request))
+    else:
+        least = usable + plan.short_bytes - plan.weights_bytes - plan.overhead_bytes
+        parts.append(
+            _Part("KV cache", least, "░", "red", f"one request of {plan.max_model_len:,} tokens; {token}")
+        )
+    if plan.gpu and not plan.short_bytes:
+        note = f"gpuMemoryUtilization is {plan.gpu_memory_utilization:g}"
+        parts.append(_Part("left free", total - usable, "·", "white", note))
+
+    yield from _section(f"Memory of each {'GPU' if plan.gpu else 'pod'}: {format_bytes(total)}")
+    bar = _bar(parts, usable if plan.short_bytes else None)
+    for label in [f"GPU {index}" for index in range(plan.gpus_per_replica)] or ["pod"]:
+        yield f"  {label:<7}{bar}"
+    yield ""
+    for part in parts:
+        mark = typer.style(part.mark, fg=part.colour)
+        yield f"  {mark} {part.name:<10}{format_bytes(part.size_bytes):>11}   {part.note}".rstrip()
+    if plan.short_bytes:
+        yield f"  │ {'usable':<10}{format_bytes(usable):>11}   {format_bytes(plan.short_bytes)} short"
+
+
+def _bar(parts: list[_Part], limit_bytes: int | None) -> str:
+    """Each part has at least one cell. A limit is drawn as a line across the bar."""
+    total = sum(part.size_bytes for part in parts)
+    spare = _BAR_CELLS - len(parts)
+    edges = [round(spare * end / total) for end in accumulate((p.size_bytes for p in parts), initial=0)]
+    cells = [
+        typer.style(part.mark, fg=part.colour)
+        for part, (start, end) in zip(parts, pairwise(edges), strict=True)
+        for _ in range(1 + end - start)
+    ]
+    if limit_bytes is not None:
+        cells.insert(min(len(cells) - 1, _BAR_CELLS * limit_bytes // total), "│")
+    return "".join(cells)
+
+
+def _whole_service(plan: Plan) -> Iterator[str]:
+    if not plan.replicas or plan.request_bytes is None:
+        return
+    shares = max(1, plan.gpus_per_replica)
+    fixed = plan.replicas * (plan.weights_bytes + plan.overhead_bytes)
+    exact = shares * (fixed + plan.concurrency * plan.request_bytes)
+    yield from _section(f"The whole service, with {_count(plan.concurrency, 'request')} in flight")
+    for name, size, note in (
+        ("exact", exact, "each replica's weights and overhead, and the requests' KV"),
+        ("rule of thumb", plan.rule_of_thumb_bytes, "(one copy of the weights + KV) x 1.15"),
+        (
+            "planned",
+            plan.replicas * shares * (plan.memory_bytes or 0),
+            "all of its GPUs" if plan.gpu else "the pods' limits",
+        ),
+    ):
+        yield f"  {name:<13}{format_bytes(size):>10}   {note}"
+
+
+def _rejected(plan: Plan) -> Iterator[str]:
+    names = [f"{each.gpus_per_replica} x " * bool(each.gpus_per_replica) + each.gpu for each in plan.rejected]
+    if names:
+        yield from _section("Rejected")
+    for name, choice in zip(names, plan.rejected, strict=True):
+        yield f"  {name:<{max(map(len, names))}}   {choice.reason}"
+
+
+def _section(title: str, colour: str | None = None) -> list[str]:
+    return ["", typer.style(title, fg=colour, bold=True)]
+
+
+def _listed(title: str, lines: list[str], colour: str | None = None) -> Iterator[str]:
+    if lines:
+        yield from _section(title, colour)
+    for line in lines:
+        yield textwrap.fill(line, _WIDTH, initial_indent="  - ", subsequent_indent="    ")
