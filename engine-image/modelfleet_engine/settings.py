@@ -1,6 +1,19 @@
 """What the command line asked for."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from modelfleet_engine.footprint import Dimensions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    method: Literal["ngram", "draft_model"]
+    num_speculative_tokens: int
+    model: str | None = None
+    revision: str | None = None
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +35,17 @@ class Settings:
     tensor_parallel_size: int = 1
     gpu_memory_utilization: float | None = None
     shutdown_timeout_seconds: float = 300
+    enable_prefix_caching: bool = True
+    speculation: Speculation | None = None
+    # These two are not flags. A draft model is a second backend with the first one's page numbers:
+    # the first leaves room for it, and the second is told how many pages to have.
+    draft_dimensions: Dimensions | None = None
+    kv_pages: int | None = None
+
+    @property
+    def max_logit_rows(self) -> int:
+        """The most rows of logits that one step asks for."""
+        draft_tokens = self.speculation.num_speculative_tokens if self.speculation else 0
+        return max(
+            self.max_num_seqs, min(self.max_num_seqs * (1 + draft_tokens), self.max_num_batched_tokens)
+        )

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.scheduling.request import Request
 from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
+from modelfleet_engine.scheduling.step import Sampled
 
 
 def scheduler_with(prompts, seqs=8, tokens=64, pages=100, max_tokens=8):
@@ -16,7 +17,7 @@ def scheduler_with(prompts, seqs=8, tokens=64, pages=100, max_tokens=8):
 
 def step(scheduler):
     plan = scheduler.plan()
-    scheduler.account(plan, [1 for chunk in plan.chunks if chunk.sampling])
+    scheduler.account(plan, [Sampled([1]) for chunk in plan.chunks if chunk.sampling])
     return [len(chunk.token_ids) for chunk in plan.chunks], plan.held_back_by
 
 
@@ -41,7 +42,7 @@ def test_requests_end_for_their_own_reasons():
     scheduler = scheduler_with([])
     for max_tokens in (5, 1, 5, 5):
         scheduler.add(Request(token_ids=[0], max_tokens=max_tokens, stop_token_ids=frozenset({9})))
-    outputs = scheduler.account(scheduler.plan(), [9, 1, None, 1])
+    outputs = scheduler.account(scheduler.plan(), [Sampled(ids) for ids in ([9], [1], [], [1])])
     assert [output.finish_reason for output in outputs] == ["stop", "length", "error", None]
     assert scheduler.load.running == 1
 
@@ -85,7 +86,7 @@ def test_every_request_ends_within_limits_and_reads_only_its_own_cache(limits, e
             for position in range(chunk.start_position, chunk.end_position):
                 cache[slot(chunk, position)] = (request, position)
             assert all(cache[slot(chunk, at)] == (request, at) for at in range(chunk.end_position))
-        scheduler.account(plan, [1 for chunk in plan.chunks if chunk.sampling])
+        scheduler.account(plan, [Sampled([1]) for chunk in plan.chunks if chunk.sampling])
 
     for kind, number, max_tokens in events:
         if kind == "add":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.scheduling.step import Chunk, Sampled
 
 
 class Backend(Protocol):
@@ -16,10 +16,11 @@ class Backend(Protocol):
     @property
     def kv_cache_dtype(self) -> str: ...
 
-    def step(self, chunks: Sequence[Chunk]) -> list[int | None]:
-        """Computes a ragged batch, and returns the next token of each chunk that has `sampling`.
+    def step(self, chunks: Sequence[Chunk]) -> list[Sampled]:
+        """Computes a ragged batch, and picks for each chunk that has `sampling`, as `sample_chunks` does.
 
-        None fails that chunk's request alone. An exception means that the backend is broken for good.
+        Chunks may share full pages, which none of them writes. Slots past a chunk's end hold anything.
+        A result with no token fails that request alone. An exception means that the backend is broken.
         """
 
     def close(self) -> None: ...

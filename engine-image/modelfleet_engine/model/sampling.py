@@ -1,35 +1,139 @@
-"""Picks a token from a row of logits on the host."""
+"""Picks tokens from logits on the host. It is the reference for a backend that samples on its device.
+
+In order: the grammar's mask, the bias, penalties, temperature, min_p, top_k, top_p, and the draw.
+"""
 
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.step import Chunk, History, Logprobs, Sampled
+
+Row = NDArray[np.float32]
 
 # Dividing float32 logits by less than this gains nothing but overflow.
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
+_BLOCK_TOKENS = 256
 
 
 def uniform_draw(seed: int, position: int) -> float:
-    """A number in [0, 1). It keeps no state, so batching and preemption can't change it."""
+    """A number in [0, 1). It keeps no state, so batching, preemption and drafts can't change it."""
     digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int | None:
-    """The token for `position`, or None if the logits are not numbers."""
+def sample_chunks(logits: NDArray[np.float32], chunks: Sequence[Chunk]) -> list[Sampled]:
+    """`logits` has each chunk's `logit_rows`, in order.
+
+    A guess holds only if it is the token that is picked there anyway. So drafts change neither the
+    output's distribution nor, for a given seed, the output.
+    """
+    results = []
+    first_row = 0
+    for chunk in chunks:
+        if not (sampling := chunk.sampling):
+            continue
+        token_ids: list[int] = []
+        logprobs: list[Logprobs] = []
+        known_tokens = len(chunk.token_ids) - chunk.draft_tokens
+        for index in range(1 + chunk.draft_tokens):
+            row = logits[first_row + index]
+            position = chunk.start_position + known_tokens + index
+            token_id = sample(_steered(row, sampling, chunk), sampling, position)
+            if token_id is None:
+                break
+            token_ids.append(token_id)
+            if sampling.logprobs is not None:
+                logprobs.append(_logprobs(row, token_id, sampling.logprobs))
+            if index < chunk.draft_tokens and token_id != chunk.token_ids[known_tokens + index]:
+                break
+        results.append(Sampled(token_ids, logprobs))
+        first_row += 1 + chunk.draft_tokens
+    return results
+
+
+def sample(logits: Row, sampling: Sampling, position: int) -> int | None:
+    """The token for `position`, or None if the best logit is not a number."""
     best = int(logits.argmax())
-    if not np.isfinite(logits[best]):
+    if not -np.inf < logits.item(best) < np.inf:
         return None
-    if sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1:
+    if sampling.temperature < GREEDY_BELOW or sampling.top_k == 1:
         return best
-    weights = np.exp((logits - logits[best]) / np.float32(sampling.temperature))
+    weights = logits - logits[best]
+    weights /= np.float32(sampling.temperature)
+    # Below this, float32 is subnormal, which is slow and too small ever to be drawn.
+    np.putmask(weights, weights < -80, -np.inf)
+    np.exp(weights, out=weights)
+    draw = uniform_draw(sampling.seed, position)
+    if sampling.min_p == 0 and sampling.top_k == 0 and sampling.top_p == 1:
+        return _draw(weights, draw)
+    kept = _kept_tokens(weights, sampling)
+    return int(kept[_draw(weights[kept], draw)])
+
+
+def _steered(logits: Row, sampling: Sampling, chunk: Chunk) -> Row:
+    if chunk.allowed is None and chunk.history is None and not sampling.logit_bias:
+        return logits
+    logits = logits.copy()
+    if chunk.allowed is not None:
+        bits = np.unpackbits(np.frombuffer(chunk.allowed, np.uint8), count=len(logits), bitorder="little")
+        np.putmask(logits, bits == 0, -np.inf)
+    if sampling.logit_bias:
+        token_ids, biases = zip(*sampling.logit_bias, strict=True)
+        logits[list(token_ids)] += np.array(biases, np.float32)
+    if chunk.history is not None:
+        _penalise(logits, sampling, chunk.history)
+    return logits
+
+
+def _penalise(logits: Row, sampling: Sampling, history: History) -> None:
+    """Repetition counts the prompt too, as in transformers. The others don't, as in OpenAI's API."""
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = np.array(history.token_ids)
+        logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    output, counts = np.unique(np.array(history.token_ids[history.prompt_tokens :], int), return_counts=True)
+    logits[output] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+
+
+def _kept_tokens(weights: Row, sampling: Sampling) -> NDArray[np.intp]:
+    """Those that min_p, top_k and top_p leave, by id. Ties at a cut are kept. The best weighs 1."""
+    floor = sampling.min_p
     if 0 < sampling.top_k < len(weights):
-        weights[weights < np.partition(weights, -sampling.top_k)[-sampling.top_k]] = 0
-    if sampling.top_p < 1:
-        descending = np.sort(weights)[::-1]
-        mass = descending.cumsum(dtype=np.float64)
-        weights[weights < descending[mass.searchsorted(sampling.top_p * mass[-1])]] = 0
-    mass = weights.cumsum(dtype=np.float64)
-    return int(mass.searchsorted(uniform_draw(sampling.seed, position) * mass[-1], side="right"))
+        floor = max(floor, np.partition(weights, -sampling.top_k).item(-sampling.top_k))
+    total = None
+    if floor == 0:
+        # Tokens this light weigh less together than top_p drops, so they need no sorting.
+        total = float(weights.sum())
+        floor = min(1, (1 - sampling.top_p) * total / len(weights))
+    kept = np.flatnonzero(weights >= floor)
+    if sampling.top_p == 1:
+        return kept
+    descending = np.sort(weights[kept])[::-1]
+    mass = descending.cumsum(dtype=np.float64)
+    last = min(int(mass.searchsorted(sampling.top_p * (total or mass[-1]))), len(mass) - 1)
+    return kept[np.flatnonzero(weights[kept] >= descending[last])]
+
+
+def _draw(weights: Row, draw: float) -> int:
+    """The first index whose running total passes `draw` of the whole. Finding its block first is faster."""
+    starts = np.arange(0, len(weights), _BLOCK_TOKENS)
+    blocks = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
+    target = draw * blocks[-1]
+    block = int(blocks.searchsorted(target, side="right"))
+    start = block * _BLOCK_TOKENS
+    mass = weights[start : start + _BLOCK_TOKENS].cumsum(dtype=np.float64)
+    # The two sums round differently, and that must not lead past the block's last possible token.
+    within = min(target - (blocks[block - 1] if block else 0), mass[-1] * (1 - 1e-12))
+    return start + int(mass.searchsorted(within, side="right"))
+
+
+def _logprobs(logits: Row, token_id: int, count: int) -> Logprobs:
+    shifted = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    count = min(count, len(logits))
+    top = np.argpartition(shifted, -count)[-count:].tolist() if count else []
+    top.sort(key=lambda index: (-shifted.item(index), index))
+    return Logprobs(shifted.item(token_id), [(index, shifted.item(index)) for index in top])

@@ -3,11 +3,15 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from modelfleet_engine.footprint import PAGE_TOKENS
-from modelfleet_engine.scheduling.pages import PagePool, pages_for
+from modelfleet_engine.scheduling.pages import PagePool
 from modelfleet_engine.scheduling.request import FinishReason, Request
-from modelfleet_engine.scheduling.step import Chunk, Limit, Output, StepPlan
+from modelfleet_engine.scheduling.step import Chunk, History, Limit, Output, Sampled, StepPlan
+
+# Half the cost of calling a named tuple's class, for those that are made once a token.
+_make = tuple.__new__
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +21,18 @@ class Limits:
     kv_pages: int
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(NamedTuple):
     running: int
     waiting: int
-    kv_usage: float
+    kv_usage: float  # Idle cached pages count as free.
+
+
+class Drafter(Protocol):
+    def propose(self, request: Request, most_tokens: int) -> Sequence[int]:
+        """Guesses at the tokens that follow the request's, if it has any."""
+
+    def forget(self, request: Request) -> None:
+        """The request has left the batch."""
 
 
 class Scheduler:
@@ -31,11 +42,15 @@ class Scheduler:
     ever preempted, so the oldest always advances and none starves.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(
+        self, limits: Limits, *, prefix_caching: bool = False, drafter: Drafter | None = None
+    ) -> None:
         self.limits = limits
         self.pages = PagePool(limits.kv_pages)
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
+        self._prefix_caching = prefix_caching
+        self._drafter = drafter
 
     @property
     def has_work(self) -> bool:
@@ -54,90 +69,126 @@ class Scheduler:
 
     def abort(self, request: Request) -> None:
         """Frees the request's pages. It is harmless to abort one that has ended."""
-        if request in self.running:
+        if request.pages:
             self._retire(request)
         elif request in self.waiting:
             self.waiting.remove(request)
 
     def plan(self) -> StepPlan:
         preempted = self._make_room()
-        budget_tokens = self.limits.max_num_batched_tokens
-        held_back_by: Limit | None = None
-        chunks: list[Chunk] = []
         # Only the newest running request can be partway through its prompt, so streams go first.
+        chunks = [
+            _next_chunk(r, 1)
+            if r.is_steered
+            else _make(Chunk, (r.token_ids[-1:], r.computed_tokens, r.pages, r.sampling, 0, None, None))
+            for r in self.running[:-1]
+        ]
+        budget_tokens = self.limits.max_num_batched_tokens - len(chunks)
+        held_back_by: Limit | None = None
+        admitted: list[Request] = []
         while len(chunks) < len(self.running) or self.waiting:
             if len(chunks) == len(self.running):
-                if held_back_by := "kv" if preempted else self._limit_on_admission(budget_tokens):
+                if held_back_by := "kv" if preempted else self._admit(budget_tokens):
                     break
-                self._admit()
-            request = self.running[len(chunks)]
-            chunks.append(_next_chunk(request, budget_tokens))
-            budget_tokens -= len(chunks[-1].token_ids)
-            if chunks[-1].sampling is None:
+                admitted.append(self.running[-1])
+            chunks.append(chunk := _next_chunk(self.running[-1], budget_tokens))
+            budget_tokens -= len(chunk.token_ids)
+            if chunk.sampling is None:
                 held_back_by = "tokens"
                 break
-        return StepPlan(tuple(self.running), tuple(chunks), tuple(preempted), held_back_by)
+        if self._drafter:
+            self._add_drafts(self._drafter, chunks, budget_tokens)
+        return StepPlan(self.running.copy(), chunks, admitted, preempted, held_back_by)
 
-    def account(self, plan: StepPlan, sampled: Sequence[int | None]) -> list[Output]:
-        """Takes a token for each chunk that samples, in order. None fails that request alone."""
-        for request, chunk in zip(plan.requests, plan.chunks, strict=True):
-            request.computed_tokens = chunk.end_position
-        due = [request for request in plan.requests if request.uncomputed_tokens == 0]
-        return [self._append(request, token_id) for request, token_id in zip(due, sampled, strict=True)]
+    def account(self, plan: StepPlan, sampled: Sequence[Sampled]) -> list[Output]:
+        """Takes what the backend gave for each chunk that samples, in order."""
+        due = plan.requests
+        if due and (last := plan.chunks[-1]).sampling is None:
+            *due, unfinished = due
+            unfinished.computed_tokens = last.end_position
+            if self._prefix_caching:
+                self.pages.publish(unfinished)
+        outputs = []
+        for request, (new_ids, logprobs) in zip(due, sampled, strict=True):
+            token_ids = request.token_ids
+            reason: FinishReason | None = None if new_ids else "error"
+            before = len(token_ids)
+            for token_id in new_ids:
+                request.computed_tokens = computed_tokens = len(token_ids)
+                token_ids.append(token_id)
+                if token_id in request.stop_token_ids:
+                    reason = "stop"
+                elif computed_tokens + 1 - request.prompt_tokens >= request.max_tokens:
+                    reason = "length"
+                elif request.grammar and not request.grammar.accept(token_id):
+                    reason = "error"
+                else:
+                    continue
+                new_ids, logprobs = token_ids[before:], logprobs[: len(token_ids) - before]
+                break
+            if self._prefix_caching and request.computed_tokens // PAGE_TOKENS > request.published_pages:
+                self.pages.publish(request)
+            if reason:
+                self._retire(request)
+            outputs.append(_make(Output, (request, new_ids, logprobs, reason)))
+        return outputs
 
     def _make_room(self) -> list[Request]:
         """Gives each running request pages for all its tokens, at the newest ones' expense."""
-        preempted = []
-        index = 0
-        while index < len(self.running):
-            request = self.running[index]
-            if self.pages.grow(request.pages, len(request.token_ids)):
-                index += 1
-                continue
-            victim = self.running[-1]
-            self._retire(victim)
-            victim.computed_tokens = 0
-            self.waiting.appendleft(victim)
-            preempted.append(victim)
+        preempted: list[Request] = []
+        for request in [r for r in self.running if len(r.token_ids) > len(r.pages) * PAGE_TOKENS]:
+            while request.pages and not self.pages.grow(request, len(request.token_ids)):
+                victim = self.running[-1]
+                self._retire(victim)
+                self.waiting.appendleft(victim)
+                preempted.append(victim)
         return preempted
 
-    def _limit_on_admission(self, budget_tokens: int) -> Limit | None:
+    def _admit(self, budget_tokens: int) -> Limit | None:
+        """Moves the oldest waiting request into the batch, or names the limit that keeps it out."""
         if len(self.running) >= self.limits.max_num_seqs:
             return "sequences"
+        if budget_tokens == 0:
+            return "tokens"
         # The whole prompt must fit, or its first chunks would be computed only to be thrown away.
-        if pages_for(len(self.waiting[0].token_ids)) > self.pages.free_pages:
+        if not self.pages.admit(request := self.waiting[0]):
             return "kv"
-        return "tokens" if budget_tokens == 0 else None
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed_tokens
+        self.running.append(self.waiting.popleft())
+        return None
 
-    def _admit(self) -> None:
-        request = self.waiting.popleft()
-        self.pages.grow(request.pages, len(request.token_ids))
-        self.running.append(request)
-
-    def _append(self, request: Request, token_id: int | None) -> Output:
-        reason: FinishReason | None = None
-        if token_id is None:
-            reason = "error"
-        else:
-            request.token_ids.append(token_id)
-            if token_id in request.stop_token_ids:
-                reason = "stop"
-            elif request.output_tokens >= request.max_tokens:
-                reason = "length"
-        if reason:
-            self._retire(request)
-        return Output(request, token_id, reason)
+    def _add_drafts(self, drafter: Drafter, chunks: list[Chunk], budget_tokens: int) -> None:
+        """Guesses get only the tokens and pages that are left over, so they never hold a request back."""
+        for index, (request, chunk) in enumerate(zip(self.running, chunks, strict=True)):
+            room_tokens = (len(request.pages) + self.pages.free_pages) * PAGE_TOKENS - len(request.token_ids)
+            most_tokens = min(budget_tokens, room_tokens, request.max_tokens - request.output_tokens - 1)
+            if most_tokens < 1 or request.is_steered or chunk.sampling is None:
+                continue
+            if draft := drafter.propose(request, most_tokens):
+                self.pages.grow(request, len(request.token_ids) + len(draft))
+                token_ids = [*chunk.token_ids, *draft]
+                chunks[index] = Chunk(
+                    token_ids, chunk.start_position, request.pages, chunk.sampling, len(draft)
+                )
+                budget_tokens -= len(draft)
 
     def _retire(self, request: Request) -> None:
         self.running.remove(request)
-        self.pages.release(request.pages)
+        self.pages.release(request)
+        if self._drafter:
+            self._drafter.forget(request)
 
 
 def _next_chunk(request: Request, budget_tokens: int) -> Chunk:
-    start = request.computed_tokens
-    return Chunk(
-        token_ids=tuple(request.token_ids[start : start + budget_tokens]),
-        start_position=start,
-        pages=tuple(request.pages),
-        sampling=request.sampling if request.uncomputed_tokens <= budget_tokens else None,
-    )
+    start, sampling = request.computed_tokens, request.sampling
+    token_ids = request.token_ids[start : start + budget_tokens]
+    if start + budget_tokens < len(request.token_ids):
+        return Chunk(token_ids, start, request.pages, None)
+    if not request.is_steered:
+        return Chunk(token_ids, start, request.pages, sampling)
+    if request.output_tokens < request.min_tokens:
+        sampling = sampling.without(request.stop_token_ids)
+    history = History(request.token_ids.copy(), request.prompt_tokens) if sampling.has_penalties else None
+    allowed = request.grammar.allowed() if request.grammar else None
+    return Chunk(token_ids, start, request.pages, sampling, 0, history, allowed)

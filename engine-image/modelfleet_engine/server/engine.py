@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from modelfleet_engine.errors import RequestError
 from modelfleet_engine.loading import LoadedModel
@@ -70,7 +70,7 @@ class Engine:
     def load(self) -> Load:
         # Arrivals reach the scheduler only between steps, and a step can take seconds.
         load = self._loop.load
-        return replace(load, waiting=max(0, len(self._generations) - load.running))
+        return load._replace(waiting=max(0, len(self._generations) - load.running))
 
     @contextmanager
     def generate(self, request: Request, text: TextStream, arrival_seconds: float) -> Iterator[Generation]:
@@ -98,12 +98,12 @@ class Engine:
                 self._advance(generation, output)
 
     def _advance(self, generation: Generation, output: Output) -> None:
-        if output.token_id is None:
+        if not output.token_ids:
             self._fail(generation, RequestError("The model's output was not a number.", status=500))
             return
         self._count_token(generation)
         reason = output.finish_reason
-        text = "" if reason == "stop" else generation.text.push(output.token_id)
+        text = "" if reason == "stop" else generation.text.push(output.token_ids[0])
         if reason:
             text += generation.text.flush()
         if generation.text.is_stopped:

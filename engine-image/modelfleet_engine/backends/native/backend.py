@@ -14,8 +14,8 @@ from modelfleet_engine.errors import StartupError
 from modelfleet_engine.model.checkpoint import StoredTensor
 from modelfleet_engine.model.config import ModelConfig
 from modelfleet_engine.model.decoder import DecoderWeights
-from modelfleet_engine.model.sampling import sample
-from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.model.sampling import sample_chunks
+from modelfleet_engine.scheduling.step import Chunk, Sampled
 from modelfleet_engine.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class NativeBackend:
         kv_tokens = _kv_tokens(settings, token_bytes)
         self.kv_pages = kv_tokens // footprint.PAGE_TOKENS
         self._max_tokens = settings.max_num_batched_tokens
-        self._logits = np.zeros((settings.max_num_seqs, sizes.vocab_size), np.float32)
+        self._logits = np.zeros((settings.max_logit_rows, sizes.vocab_size), np.float32)
         self._memory = Memory()
         self._model = library.Model(
             layer_count=sizes.layers,
@@ -60,12 +60,11 @@ class NativeBackend:
             threads,
         )
 
-    def step(self, chunks: Sequence[Chunk]) -> list[int | None]:
-        due = [(chunk.sampling, chunk.end_position) for chunk in chunks if chunk.sampling]
-        return [sample(row, *draw) for row, draw in zip(self.logits(chunks), due, strict=True)]
+    def step(self, chunks: Sequence[Chunk]) -> list[Sampled]:
+        return sample_chunks(self.logits(chunks), chunks)
 
     def logits(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Computes the batch. There is a row for each chunk that samples, valid until the next call."""
+        """Computes the batch. It returns each chunk's `logit_rows`, valid until the next call."""
         token_ids: list[int] = []
         positions: list[int] = []
         page_offsets: list[int] = []
@@ -77,8 +76,7 @@ class NativeBackend:
             positions += range(chunk.start_position, chunk.end_position)
             page_offsets += [len(pages)] * len(chunk.token_ids)
             pages += chunk.pages
-            if chunk.sampling:
-                output_tokens.append(len(token_ids) - 1)
+            output_tokens += range(len(token_ids) - chunk.logit_rows, len(token_ids))
         if len(token_ids) > self._max_tokens or len(output_tokens) > len(self._logits):
             raise ValueError("the batch is larger than the backend was sized for")
         arrays = [np.array(v, np.int32) for v in (token_ids, positions, page_offsets, pages, output_tokens)]
@@ -125,6 +123,10 @@ class NativeBackend:
 
 
 def _kv_tokens(settings: Settings, token_bytes: int) -> int:
+    if settings.kv_pages:
+        return settings.kv_pages * footprint.PAGE_TOKENS
+    if draft := settings.draft_dimensions:
+        token_bytes += footprint.kv_bytes_per_token(draft, settings.kv_cache_dtype, settings.quantization)
     needed_bytes = footprint.kv_cache_bytes(settings.max_model_len or 1, token_bytes)
     given_bytes = settings.kv_cache_memory_bytes or max(_DEFAULT_KV_BYTES, needed_bytes)
     if given_bytes < needed_bytes:
