@@ -5,6 +5,13 @@ class StartupError(Exception):
     """The engine can't start. The message names the cause and the fix."""
 
 
+class UnsupportedModelError(StartupError):
+    """The model is sound, but the engine would run it wrongly."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The bundled engine does not support {what}. Use runtime vllm for this model.")
+
+
 class RequestError(Exception):
     """A request is refused, or failed. It reaches the client in OpenAI's shape."""
 

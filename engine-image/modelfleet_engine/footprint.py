@@ -7,23 +7,36 @@ Only the standard library may be imported here: the operator's image has no nump
 
 from dataclasses import dataclass
 
-ARCHITECTURES = ("LlamaForCausalLM",)
-QUANTIZATIONS = ("int8",)
-KV_CACHE_DTYPES = ("auto", "float32", "float16")
+ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+ROPE_SCALINGS = ("linear", "dynamic", "llama3", "yarn")
+QUANTIZATIONS = ("int8", "int4")
+CHECKPOINT_QUANTIZATIONS = ("awq", "gptq", "fp8")
+KV_CACHE_DTYPES = ("auto", "float32", "float16", "int8", "fp8")
 
 PAGE_TOKENS = 16
-PANEL_ROWS = 16
+PANEL_ROWS = 32
 BLOCK_COLUMNS = 32
 
 _MIB = 1 << 20
 _FLOAT_BYTES = 4
-_SCALE_BYTES = 2
-_KV_ELEMENT_BYTES = {"float32": 4, "float16": 2}
+_KV_ELEMENT_BYTES = {"float32": 4, "float16": 2, "int8": 1, "fp8": 1}
 
-# Fitted to peak RSS under full load; docs/engine.md has the measurements.
+# Fitted to peak RSS under full load; docs/engine-speed.md has the measurements.
 _PROCESS_BYTES = 110 * _MIB
 _BYTES_PER_VOCABULARY_ENTRY = 1000
 _BYTES_PER_SEQUENCE = 128 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointQuantization:
+    """How a checkpoint stores its layers' matrices. Its embeddings and head are plain floats."""
+
+    method: str  # One of CHECKPOINT_QUANTIZATIONS.
+    bits: int
+    group_columns: int | None = None  # The inputs that share a scale. None is the whole row.
+    group_rows: int = 1  # The outputs that share one, in FP8's blocks.
+    reordered: bool = False  # GPTQ's desc_act: a group's columns are not neighbours.
+    zero_bias: int = 0  # Added to each stored zero. GPTQ's first format stores them less one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,41 +52,82 @@ class Dimensions:
     head_dim: int
     tied_embeddings: bool
     checkpoint_bytes_per_weight: int = 2  # 4 for a float32 checkpoint, which stays float32.
+    qkv_bias: bool = False  # Always in Qwen2; elsewhere, with attention_bias.
+    attention_output_bias: bool = False  # With attention_bias, in Llama and Qwen3.
+    mlp_bias: bool = False
+    qk_norm: bool = False  # Always in Qwen3.
+    checkpoint_quantization: CheckpointQuantization | None = None
 
     @property
     def qkv_size(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
 def matrix_bytes(rows: int, columns: int, bytes_per_weight: int, quantization: str | None) -> int:
-    """One packed matrix: whole panels of rows and, when quantised, whole blocks of columns."""
-    padded_rows = -(-rows // PANEL_ROWS) * PANEL_ROWS
+    """One matrix packed from floats: whole panels of rows and, when quantised, whole blocks of columns."""
+    padded_rows = _round_up(rows, PANEL_ROWS)
     if quantization is None:
         return padded_rows * columns * bytes_per_weight
     if quantization not in QUANTIZATIONS:
         raise ValueError(f"quantization must be one of {', '.join(QUANTIZATIONS)}, not {quantization!r}")
-    return padded_rows * -(-columns // BLOCK_COLUMNS) * (BLOCK_COLUMNS + _SCALE_BYTES)
+    # A block has a float16 scale and, in int4, a float16 zero.
+    block_bytes = BLOCK_COLUMNS + 2 if quantization == "int8" else BLOCK_COLUMNS // 2 + 4
+    return padded_rows * -(-columns // BLOCK_COLUMNS) * block_bytes
+
+
+def coded_matrix_bytes(rows: int, columns: int, bits: int, group_columns: int | None) -> int:
+    """One matrix of a quantised checkpoint. A group has a float16 scale and zero, or FP8's float32 scale."""
+    groups = -(-columns // (group_columns or columns))
+    return _round_up(rows, PANEL_ROWS) * (_round_up(columns, BLOCK_COLUMNS) * bits // 8 + groups * 4)
+
+
+def embedding_quantization(quantization: str | None) -> str | None:
+    """Four bits cost the embeddings and the head far more accuracy than they cost a layer."""
+    return quantization and "int8"
 
 
 def weights_bytes(model: Dimensions, quantization: str | None = None) -> int:
-    """The resident weights. Embeddings are quantised with the rest; norms are float32."""
+    """The resident weights. Norms and biases are float32."""
+    stored, float_bytes = model.checkpoint_quantization, model.checkpoint_bytes_per_weight
+    if stored and quantization:
+        raise ValueError(f"the checkpoint is already quantised with {stored.method}")
 
     def matrix(rows: int, columns: int) -> int:
-        return matrix_bytes(rows, columns, model.checkpoint_bytes_per_weight, quantization)
+        if stored:
+            return coded_matrix_bytes(rows, columns, stored.bits, stored.group_columns)
+        return matrix_bytes(rows, columns, float_bytes, quantization)
 
-    norm = model.hidden_size * _FLOAT_BYTES
-    layer = (
-        matrix(model.qkv_size, model.hidden_size)
-        + matrix(model.hidden_size, model.heads * model.head_dim)
-        + matrix(2 * model.intermediate_size, model.hidden_size)
-        + matrix(model.hidden_size, model.intermediate_size)
-        + 2 * norm
+    hidden, inner, query_size = model.hidden_size, model.intermediate_size, model.heads * model.head_dim
+    matrices = (
+        matrix(query_size, hidden)
+        + 2 * matrix(model.kv_heads * model.head_dim, hidden)
+        + matrix(hidden, query_size)
+        + 2 * matrix(inner, hidden)
+        + matrix(hidden, inner)
     )
-    embeddings = matrix(model.vocab_size, model.hidden_size) * (1 if model.tied_embeddings else 2)
-    return model.layers * layer + embeddings + norm
+    vector_entries = (
+        2 * hidden
+        + model.qk_norm * 2 * model.head_dim
+        + model.qkv_bias * model.qkv_size
+        + model.attention_output_bias * hidden
+        + model.mlp_bias * (2 * inner + hidden)
+        + bool(stored and stored.reordered) * (2 * hidden + query_size + inner)
+    )
+    embedding = matrix_bytes(model.vocab_size, hidden, float_bytes, embedding_quantization(quantization))
+    return (
+        model.layers * (matrices + vector_entries * _FLOAT_BYTES)
+        + embedding * (1 if model.tied_embeddings else 2)
+        + hidden * _FLOAT_BYTES
+    )
 
 
-def resolve_kv_cache_dtype(kv_cache_dtype: str = "auto", quantization: str | None = None) -> str:
+def resolve_kv_cache_dtype(
+    kv_cache_dtype: str = "auto", quantization: str | CheckpointQuantization | None = None
+) -> str:
     """`auto` keeps an unquantised model exact, and halves the cache of one that is already rounded."""
     if kv_cache_dtype not in KV_CACHE_DTYPES:
         raise ValueError(
@@ -87,8 +141,11 @@ def resolve_kv_cache_dtype(kv_cache_dtype: str = "auto", quantization: str | Non
 def kv_bytes_per_token(
     model: Dimensions, kv_cache_dtype: str = "auto", quantization: str | None = None
 ) -> int:
-    element_bytes = _KV_ELEMENT_BYTES[resolve_kv_cache_dtype(kv_cache_dtype, quantization)]
-    return 2 * model.layers * model.kv_heads * model.head_dim * element_bytes
+    """In 8 bits, each head's key and value also has a float32 scale."""
+    dtype = resolve_kv_cache_dtype(kv_cache_dtype, quantization or model.checkpoint_quantization)
+    element_bytes = _KV_ELEMENT_BYTES[dtype]
+    head_bytes = model.head_dim * element_bytes + (element_bytes == 1) * _FLOAT_BYTES
+    return 2 * model.layers * model.kv_heads * head_bytes
 
 
 def kv_cache_tokens(kv_cache_memory_bytes: int, bytes_per_token: int) -> int:
@@ -98,7 +155,7 @@ def kv_cache_tokens(kv_cache_memory_bytes: int, bytes_per_token: int) -> int:
 
 def kv_cache_bytes(tokens: int, bytes_per_token: int) -> int:
     """The smallest `--kv-cache-memory-bytes` that holds this many tokens."""
-    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS * bytes_per_token
+    return _round_up(tokens, PAGE_TOKENS) * bytes_per_token
 
 
 def activation_bytes_per_token(model: Dimensions) -> dict[str, int]:

@@ -1,7 +1,11 @@
 """Tiny random models that transformers builds, and ways to run them without a server."""
 
+import copy
+import json
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from modelfleet_engine.backends.native.backend import NativeBackend
@@ -11,6 +15,7 @@ from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
 from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
 from modelfleet_engine.settings import Settings
+from tests.engine.packing import quantize
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {
@@ -24,6 +29,57 @@ TINY = {
     "initializer_range": 0.1,
     "bos_token_id": None,
     "eos_token_id": 256,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+VARIANTS = {
+    "bfloat16": {},
+    "float16 tied": {"dtype": torch.float16, "tie_word_embeddings": True},
+    "float32 sharded": {"dtype": torch.float32, "max_shard_size": "100KB"},
+    "odd sizes": {"hidden_size": 42, "intermediate_size": 50, "num_attention_heads": 7}
+    | {"num_key_value_heads": 1, "head_dim": 22},
+    "no grouping": {"num_key_value_heads": 4},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "llama3 rope": {"rope_parameters": LLAMA3_ROPE},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0}},
+    "dynamic rope": {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}},
+    "yarn rope": {"rope_parameters": YARN, "max_position_embeddings": 512},
+    "mistral": {"family": "Mistral", "sliding_window": 21},
+    "qwen2": {"family": "Qwen2", "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    "qwen3": {"family": "Qwen3", "head_dim": 64, "max_shard_size": "100KB"},
+}
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False}
+_FP8_WEIGHTS = {"type": "float", "num_bits": 8, "strategy": "channel"}
+QUANTIZED_VARIANTS = {
+    "awq": {
+        "family": "Qwen2",
+        "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm"},
+    },
+    "gptq": {"quantization_config": _GPTQ},
+    "gptq reordered": {"quantization_config": _GPTQ | {"desc_act": True}},
+    "gptq 8-bit v2": {
+        "quantization_config": _GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"}
+    },
+    "fp8 tensor": {"quantization_config": {"quant_method": "fp8"}},
+    "fp8 blocks": {
+        "family": "Qwen3",
+        "head_dim": 32,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    },
+    "fp8 channels": {
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": _FP8_WEIGHTS}},
+        }
+    },
 }
 
 torch.set_num_threads(1)
@@ -39,19 +95,47 @@ def byte_tokenizer():
     return tokenizer
 
 
-def save_tiny_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
+def save_tiny(folder, family="Llama", dtype=torch.bfloat16, max_shard_size="1GB", **changes):
     """Returns transformers' float32 model with the same weights."""
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | changes))
+    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(TINY | changes))
+    model = getattr(transformers, f"{family}ForCausalLM")(config)
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data.uniform_(0.5, 1.5)
+        elif "bias" in name:
+            weight.data.normal_(0, 0.3)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(
         "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}assistant: "
     )
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def save_tiny_llama(folder, **options):
+    return save_tiny(folder, "Llama", **options)
+
+
+def save_tiny_quantized(folder, quantization_config, family="Llama", **changes):
+    """Returns transformers' float32 model with the weights that the codes stand for."""
+    reference = save_tiny(folder, family, torch.float16, **{"intermediate_size": 192} | changes)
+    tensors = load_file(folder / "model.safetensors")
+    for name, module in reference.named_modules():
+        if name.endswith("_proj"):
+            stored, module.weight.data = quantize(tensors.pop(f"{name}.weight").float(), quantization_config)
+            tensors |= {f"{name}.{key}": value.contiguous() for key, value in stored.items()}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
+    return reference
+
+
+def save_variant(folder, name):
+    """Saves one of VARIANTS or QUANTIZED_VARIANTS, and returns its float32 reference."""
+    if name in VARIANTS:
+        return save_tiny(folder, **VARIANTS[name])
+    return save_tiny_quantized(folder, **QUANTIZED_VARIANTS[name])
 
 
 def open_backend(model, isa=None, **flags):

@@ -10,26 +10,8 @@ from modelfleet_engine.backends.native.library import supported_isas
 from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.scheduling.request import Request, Sampling
 from modelfleet_engine.scheduling.step import Chunk
-from tests.engine.models import generate, open_backend, save_tiny_llama
+from tests.engine.models import VARIANTS, generate, open_backend, save_variant
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-VARIANTS = {
-    "bfloat16": {},
-    "float16 tied": {"dtype": torch.float16, "tie_word_embeddings": True},
-    "float32 sharded": {"dtype": torch.float32, "max_shard_size": "100KB"},
-    "odd sizes": {"hidden_size": 42, "intermediate_size": 50, "num_attention_heads": 7}
-    | {"num_key_value_heads": 1, "head_dim": 22},
-    "no grouping": {"num_key_value_heads": 4},
-    "llama3 rope": {"rope_parameters": LLAMA3_ROPE},
-    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0}},
-}
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 # Prefill, then decoding across the edges of a page and of an attention span.
 ENDS = (1, 15, 16, 17, 255, 256, 257, 300)
@@ -45,10 +27,10 @@ def logits_at_ends(backend):
     )
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
+@pytest.fixture(scope="module", params=list(VARIANTS)[:5])
 def variant(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("variant")
-    reference = save_tiny_llama(folder, **VARIANTS[request.param])
+    reference = save_variant(folder, request.param)
     with torch.no_grad():
         return folder, reference(torch.tensor([TOKENS])).logits[0].numpy()[[end - 1 for end in ENDS]]
 

@@ -63,9 +63,9 @@ def test_a_flag_that_cannot_be_honoured_is_refused(tiny_llama, flag, words):
     ("changes", "words"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "architecture GPT2LMHeadModel"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling yarn"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope scaling longrope"),
+        ({"hidden_act": "gelu"}, "activation gelu"),
         ({"hidden_size": "big"}, "hidden_size must be a positive integer"),
         ({"intermediate_size": 128}, "config.json implies (128, 64)"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),

@@ -17,7 +17,14 @@ from numpy.typing import NDArray
 from modelfleet_engine.errors import StartupError
 from modelfleet_engine.model.source import ModelSource
 
-_STORAGE: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+FLOAT_DTYPES = ("F32", "F16", "BF16")
+_STORAGE: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+    "I32": np.dtype("<u4"),
+    "F8_E4M3": np.dtype("u1"),
+}
 _MAX_HEADER_BYTES = 100_000_000
 _SLICE_BYTES = 1 << 20
 
@@ -25,7 +32,7 @@ _SLICE_BYTES = 1 << 20
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
-    dtype: str  # As safetensors spells it. BF16 is read as its bits, in uint16.
+    dtype: str  # As safetensors spells it. BF16, I32 and F8_E4M3 are read as unsigned bits.
     shape: tuple[int, ...]
     offset_bytes: int
     size_bytes: int
@@ -42,8 +49,12 @@ class StoredTensor:
         for first in range(0, rows, step):
             yield self.read_rows(first, min(step, rows - first))
 
+    def read(self) -> NDArray[Any]:
+        values = np.fromfile(self.path, _STORAGE[self.dtype], math.prod(self.shape), offset=self.offset_bytes)
+        return values.reshape(self.shape)
+
     def read_float32(self) -> NDArray[np.float32]:
-        values = self.read_rows(0, self.shape[0])
+        values = self.read()
         if self.dtype == "BF16":
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32)
@@ -55,15 +66,17 @@ class Checkpoint:
             name: tensor for path in _weight_files(source) for name, tensor in _read_header(path).items()
         }
 
-    def tensor(self, name: str, *shape: int) -> StoredTensor:
+    def find(self, name: str) -> StoredTensor | None:
+        """Unchecked, so only for choosing what to ask `tensor` for."""
+        return self._tensors.get(name)
+
+    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> StoredTensor:
         """Kernels trust the shapes in config.json, so each tensor is checked against them here."""
         tensor = self._tensors.get(name)
         if tensor is None:
             raise StartupError(f"The checkpoint has no tensor {name}. It does not match its config.json.")
-        if tensor.dtype not in _STORAGE:
-            raise StartupError(
-                f"Tensor {name} is {tensor.dtype}, not {', '.join(_STORAGE)}. Use runtime vllm."
-            )
+        if tensor.dtype not in dtypes:
+            raise StartupError(f"Tensor {name} is {tensor.dtype}, not {', '.join(dtypes)}. Use runtime vllm.")
         if tensor.shape != shape:
             raise StartupError(f"Tensor {name} has shape {tensor.shape}, but config.json implies {shape}.")
         if tensor.size_bytes != math.prod(shape) * _STORAGE[tensor.dtype].itemsize:

@@ -13,7 +13,7 @@ from modelfleet_engine.backends.native.memory import Memory
 from modelfleet_engine.errors import StartupError
 from modelfleet_engine.model.checkpoint import StoredTensor
 from modelfleet_engine.model.config import ModelConfig
-from modelfleet_engine.model.decoder import DecoderWeights
+from modelfleet_engine.model.decoder import DecoderWeights, Linear
 from modelfleet_engine.model.sampling import sample_chunks
 from modelfleet_engine.scheduling.step import Chunk, Sampled
 from modelfleet_engine.settings import Settings
@@ -29,6 +29,17 @@ class NativeBackend:
         self, config: ModelConfig, weights: DecoderWeights, settings: Settings, *, isa: str | None = None
     ) -> None:
         sizes = config.dimensions
+        if (
+            sizes.qkv_bias
+            or sizes.mlp_bias
+            or sizes.qk_norm
+            or sizes.checkpoint_quantization
+            or any(config.sliding_windows)
+            or config.rope_scale != 1
+            or settings.quantization == "int4"
+            or settings.kv_cache_dtype in ("int8", "fp8")
+        ):
+            raise StartupError("The native backend runs only plain Llama models, in floats or int8.")
         self.kv_cache_dtype = footprint.resolve_kv_cache_dtype(settings.kv_cache_dtype, settings.quantization)
         token_bytes = footprint.kv_bytes_per_token(sizes, self.kv_cache_dtype)
         kv_tokens = _kv_tokens(settings, token_bytes)
@@ -98,8 +109,10 @@ class NativeBackend:
             raise ValueError("a chunk names a token, position or page that is out of range")
 
     def _load_weights(self, weights: DecoderWeights, quantization: str | None) -> None:
-        def matrix(*parts: StoredTensor) -> library.Matrix:
-            return self._memory.matrix(*parts, quantization=quantization)
+        def matrix(*parts: StoredTensor | Linear) -> library.Matrix:
+            tensors = [part.weight if isinstance(part, Linear) else part for part in parts]
+            floats = [tensor for tensor in tensors if isinstance(tensor, StoredTensor)]
+            return self._memory.matrix(*floats, quantization=quantization)
 
         layers = [
             library.Layer(
