@@ -25,6 +25,7 @@ _KV_ELEMENT_BYTES = {"float32": 4, "float16": 2, "int8": 1, "fp8": 1}
 _PROCESS_BYTES = 110 * _MIB
 _BYTES_PER_VOCABULARY_ENTRY = 1000
 _BYTES_PER_SEQUENCE = 128 * 1024
+_INDEX_BYTES_PER_PAGE = 400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,8 +171,34 @@ def activation_bytes_per_token(model: Dimensions) -> dict[str, int]:
     }
 
 
-def overhead_bytes(model: Dimensions, max_num_seqs: int, max_num_batched_tokens: int) -> int:
-    """All but weights and KV, at its peak: interpreter, tokenizer, loading, activations and logits."""
-    activations = max_num_batched_tokens * sum(activation_bytes_per_token(model).values())
-    sequences = max_num_seqs * (model.vocab_size * _FLOAT_BYTES + _BYTES_PER_SEQUENCE)
-    return _PROCESS_BYTES + model.vocab_size * _BYTES_PER_VOCABULARY_ENTRY + activations + sequences
+def logit_rows(max_num_seqs: int, max_num_batched_tokens: int, speculative_tokens: int = 0) -> int:
+    """The most rows of logits that one step asks for."""
+    return max(max_num_seqs, min(max_num_seqs * (1 + speculative_tokens), max_num_batched_tokens))
+
+
+def _step_bytes(model: Dimensions, rows: int, tokens: int) -> int:
+    return tokens * sum(activation_bytes_per_token(model).values()) + rows * model.vocab_size * _FLOAT_BYTES
+
+
+def overhead_bytes(
+    model: Dimensions,
+    max_num_seqs: int,
+    max_num_batched_tokens: int,
+    *,
+    kv_tokens: int = 0,
+    speculative_tokens: int = 0,
+    draft: Dimensions | None = None,
+) -> int:
+    """All but weights and KV, at its peak: interpreter, tokenizer, loading, activations and logits.
+
+    A draft model also has its own `weights_bytes`, and adds its `kv_bytes_per_token` to the model's.
+    """
+    rows = logit_rows(max_num_seqs, max_num_batched_tokens, speculative_tokens)
+    return (
+        _PROCESS_BYTES
+        + model.vocab_size * _BYTES_PER_VOCABULARY_ENTRY
+        + max_num_seqs * _BYTES_PER_SEQUENCE
+        + kv_tokens // PAGE_TOKENS * _INDEX_BYTES_PER_PAGE
+        + _step_bytes(model, rows, max_num_batched_tokens)
+        + (_step_bytes(draft, max_num_seqs, max_num_batched_tokens) if draft else 0)
+    )

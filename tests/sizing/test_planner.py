@@ -198,7 +198,7 @@ def test_advice_for_a_plan_that_fits_gives_the_effect():
         (DEEPSEEK, CPU, "ModelUnsupported", "Use runtime: vllm, with GPUs"),
         (SMOLLM | {"mlp_bias": True}, {"runtime": "bundled"}, "ModelUnsupported", "Use runtime: vllm."),
         (SMOLLM, {"hardware": {"cpu": {}}}, "ModelUnsupported", "engine.image"),
-        (QWEN_32B, {"engine": {"quantization": "int4"}}, "ModelUnsupported", "AWQ or GPTQ"),
+        (QWEN_32B, {"engine": {"quantization": "int4"}}, "ModelUnsupported", "bundled"),
         (QWEN_32B | AWQ, {"engine": {"quantization": "fp8"}}, "InvalidSpec", "already quantised"),
         (SMOLLM, {"engine": {"maxModelLen": 9000}}, "InvalidSpec", "only 8192"),
         (SMOLLM, {"traffic": {"promptTokens": 9000}}, "InvalidSpec", "promptTokens"),
