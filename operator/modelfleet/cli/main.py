@@ -2,6 +2,7 @@
 
 import typer
 
+from modelfleet.cli.eval import evaluate
 from modelfleet.cli.inspect import inspect
 from modelfleet.cli.operator import crd, operator
 from modelfleet.cli.plan import plan, render
@@ -9,6 +10,7 @@ from modelfleet.cli.plan import plan, render
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(plan)
 app.command()(render)
+app.command("eval")(evaluate)
 app.command()(crd)
 app.command()(operator)
 app.command(hidden=True)(inspect)

@@ -1,0 +1,1 @@
+"""Tools that measure a service: bench, eval, simulate, status and tune."""

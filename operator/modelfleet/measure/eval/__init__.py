@@ -1,0 +1,1 @@
+"""Scores an endpoint on cases, and compares two."""

@@ -1,0 +1,53 @@
+"""Whether a model's output answers a case."""
+
+import re
+import unicodedata
+
+from modelfleet.measure.eval.cases import LETTERS, Case
+
+_THINKING = re.compile(r"\A.*</think>|<think>.*\Z", re.DOTALL)
+# Scripts from Thai onwards write no spaces between words, or join particles to them.
+_SPACED = r"[^\W_\u0e00-\u1dff\u2e80-\U0010ffff]"
+_LETTER_ALONE = re.compile(r"\W*([A-Za-z])\W*\Z")
+_LETTER_STATED = re.compile(
+    r"(?i:\b(?:answer|choice|option|letter)(?: is)?)[\s:*(\[\"']+(?![AI] (?!is\b|because\b)[a-z])([A-Z])\b"
+)
+_LETTER_FIRST = re.compile(r"\W*([A-Z])(?:[.):\]*,](?!\w)| *\n| -| is\b)")
+
+
+def is_right(case: Case, output: str) -> bool:
+    answer = _THINKING.sub("", output).strip()
+    match case.match:
+        case "exact":
+            return any(_plain(answer).rstrip(".") == _plain(one).rstrip(".") for one in case.expected)
+        case "contains":
+            return any(_mentions(answer, one) for one in case.expected)
+        case "regex":
+            return any(re.search(one, answer) for one in case.expected)
+        case "choice":
+            return _chosen(answer, case.choices) in case.expected
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\u2019", "'").casefold().split())
+
+
+def _mentions(answer: str, expected: str) -> bool:
+    """As whole words and whole numbers: `4` is not in `14` or `4.5`, nor `no` in `know`."""
+    wanted = _plain(expected)
+    before = rf"(?<!{_SPACED})" if re.match(_SPACED, wanted) else ""
+    after = rf"(?!{_SPACED})" if re.match(_SPACED, wanted[-1:]) else ""
+    if wanted[:1].isdigit():
+        before += r"(?<!\d[.,])"
+    if wanted[-1:].isdigit():
+        after = r"(?!\d|[.,]\d)"  # A unit may follow, as in 100km.
+    return re.search(before + re.escape(wanted) + after, _plain(answer)) is not None
+
+
+def _chosen(answer: str, choices: tuple[str, ...]) -> str | None:
+    if found := _LETTER_ALONE.match(answer) or _LETTER_FIRST.match(answer) or _LETTER_STATED.search(answer):
+        return found[1].upper()
+    named = [choice for choice in choices if _mentions(answer, choice)]
+    # "New York City" also mentions the choice "York".
+    whole = [one for one in named if not any(other != one and _mentions(other, one) for other in named)]
+    return LETTERS[choices.index(whole[0])] if len(whole) == 1 else None
