@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import kopf
 from aiohttp import web
+from kopf._core.engines.peering import Identity
 from kubernetes.aio.config import ConfigException
 
 from modelfleet.controller import kinds
@@ -59,7 +60,14 @@ async def _operate(kube: Kube, settings: Settings, health_port: int | None) -> N
         registry = watch_handlers(queue, reconciler)
         kopf.on.cleanup(registry=registry)(stop)
         log.info("watching InferenceServices in every namespace")
-        await kopf.operator(registry=registry, settings=watch_settings(), clusterwide=True, standalone=True)
+        await kopf.operator(
+            registry=registry,
+            settings=watch_settings(),
+            clusterwide=True,
+            standalone=True,
+            # kopf would look up the user's name, which a pod's user id does not have.
+            identity=Identity("modelfleet"),
+        )
         await stop()
 
 
