@@ -17,6 +17,28 @@ runtimes:
   vllm:
     image: vllm/vllm-openai:v0.32.0
 
+# docs/sizing.md explains these. `modelfleet plan --values` reads them too.
+gpus:
+  # Of one GPU for an hour, in any one currency. Without prices, the fewest GPUs win.
+  prices: {}
+  #   L40S: 1.8
+  #   H100: 6.9
+  # Cards to add to the catalogue, or to replace in it. Only `memory` is required.
+  cards: {}
+  #   RTX-A6000:
+  #     memory: 49140Mi
+  #     gigabytesPerSecond: 768
+  #     teraflops: 155
+  #     computeCapability: 8.6
+  #     products: [NVIDIA-RTX-A6000]
+  # Node pools that an autoscaler starts on demand. One that is scaled to zero has no node to read.
+  pools: []
+  #   - gpu: H100
+  #     nodeLabels: {cloud.google.com/gke-nodepool: h100}
+  #     gpusPerNode: 8
+  #     maxNodes: 2
+  #     taints: [{key: team, value: research}]
+
 hub:
   # A mirror of huggingface.co, for the pods that read and download models.
   endpoint: ""

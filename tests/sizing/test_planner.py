@@ -273,3 +273,21 @@ def test_only_a_cache_over_a_tenth_short_warns():
     plan = size(LLAMA_8B, ["L40S"]).plan.model_copy(update={"kv_cache_tokens": 1000})
     assert capacity_warning(plan, 900) is capacity_warning(plan, 2000) is None
     assert "850 tokens, 15% short of the planned 1000" in capacity_warning(plan, 850)
+
+
+def test_a_peak_of_many_short_requests_raises_the_sequence_limit():
+    plan = size(
+        LLAMA_8B, ["H100"], traffic={"concurrency": 600, "promptTokens": 100, "outputTokens": 100}
+    ).plan
+    assert (plan.replicas, plan.gpus_per_replica) == (1, 1)
+    assert plan.max_num_seqs >= 600
+
+
+def test_a_context_past_the_models_needs_rope_scaling():
+    error = refusal(QWEN_32B, ["H200"], engine={"maxModelLen": "128k"})
+    assert (error.reason, error.closest.max_model_len) == ("InvalidSpec", 40960)
+    yarn = ["--hf-overrides", '{"max_position_embeddings": 131072}']
+    assert (
+        size(QWEN_32B, ["H200"], engine={"maxModelLen": "128k", "extraArgs": yarn}).plan.max_model_len
+        == 131072
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 _MOST_VALUES = 1_000_000
 _TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
@@ -19,9 +20,20 @@ _PLAIN_SCALARS = {
     r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
     "merge": "<<",
 }
+_SLIPS = {
+    r"^ *\t": "indent with spaces, not tabs",
+    "^```": "remove Markdown's ``` lines",
+    "\N{NO-BREAK SPACE}": "replace its no-break spaces, as pasted from a web page, with plain ones",
+}
 
 
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+class _Loader(Composer, yaml.CSafeLoader):
+    """Parses with libyaml, as Go's YAML does, but nests in Python, where too deep a file can't crash."""
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+
     yaml_implicit_resolvers: dict[None, Any] = {  # noqa: RUF012
         None: [
             (f"tag:yaml.org,2002:{tag}", re.compile(rf"(?:{form})\Z")) for tag, form in _PLAIN_SCALARS.items()
@@ -54,8 +66,8 @@ def parse_objects(data: bytes) -> list[Any]:
         documents = [_as_json(document, budget) for document in _documents(text) if document is not None]
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        tabs = "; indent with spaces, not tabs" * bool(re.search(r"^ *\t", text, re.MULTILINE))
-        raise ValueError(f"not YAML: {where}{error.problem}{tabs}") from None
+        slips = [f"; {fix}" for form, fix in _SLIPS.items() if re.search(form, text, re.MULTILINE)]
+        raise ValueError(f"not YAML: {where}{error.problem}{''.join(slips)}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"not YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
@@ -64,14 +76,12 @@ def parse_objects(data: bytes) -> list[Any]:
 
 
 def _documents(text: str) -> list[Any]:
-    if re.search(r"[\[{]{200}", re.sub(r"\s", "", text)):
-        raise RecursionError  # libyaml has no limit of its own, and would overflow the stack.
     if text.lstrip().startswith("{"):
         try:
             return list(_json_stream(text))
         except ValueError:
             pass  # YAML's flow style also begins with a brace.
-    return list(yaml.load_all(text, _Loader))
+    return list(yaml.load_all(re.sub(r"(?m)^\ufeff", "", text), _Loader))
 
 
 def _json_stream(text: str) -> Iterator[Any]:

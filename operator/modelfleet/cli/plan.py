@@ -71,7 +71,8 @@ def plan(
             typer.echo(plan_report(service, shown, refused=bool(fault), encoding=sys.stdout.encoding))
     if refusals:
         sys.stdout.flush()
-        sys.exit("\n".join(refusals))
+        typer.echo("\n".join(refusals), err=True)
+        raise typer.Exit(1)
 
 
 def render(

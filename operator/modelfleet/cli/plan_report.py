@@ -57,7 +57,7 @@ def _verdict(service: Service, plan: Plan, refused: bool) -> Iterator[str]:
         hardware = f"{cores:g} CPU core{'s' * (cores != 1)} and {format_bytes(plan.memory_bytes or 0)}"
     yield ""
     if refused:
-        verdict = "Over the namespace's quota" if plan.replicas else "Does not fit"
+        verdict = "Does not fit" if plan.short_bytes else "Can't run as written"
         yield typer.style(f"  {verdict}. The closest choice is {hardware}.", fg="red", bold=True)
         return
     totals = [_count(plan.replicas * plan.gpus_per_replica, "GPU")] * (plan.replicas > 1 and not cpu)

@@ -36,6 +36,8 @@ def _read(outer: Json) -> ModelFacts:
     estimates = []
     if model_type not in FAMILIES:
         estimates.append(f"{architecture} is not a known architecture, and is sized as if it were Llama")
+    elif not _is_named_after(architecture, [str(outer.get("model_type")), *FAMILIES]):
+        estimates.append(f"{architecture} is not a known architecture, and is sized as a plain {model_type}")
     packing = outer.get("quantization_config") or outer.get("compression_config")
     packing = packing or config.get("quantization_config")
     scheme = read_scheme(packing) if packing else None
@@ -95,6 +97,13 @@ def _architecture(config: Json) -> str:
     if config.get("is_encoder_decoder") or not name.endswith(_GENERATES):
         raise UnsupportedModel(f"{name} is not a decoder that generates text")
     return name
+
+
+def _is_named_after(architecture: str, model_types: list[str]) -> bool:
+    """Custom code often keeps the `model_type` of the family that it was forked from."""
+    stem = re.sub(rf"({'|'.join(_GENERATES)})$", "", architecture)
+    spelled = {re.sub(r"_text$|[^a-z0-9]", "", name.lower()) for name in model_types}
+    return re.sub(r"[^a-z0-9]", "", stem.lower()) in spelled
 
 
 def _text_config(outer: Json) -> Config:

@@ -77,10 +77,17 @@ def read_demand(spec: Spec) -> Demand:
     )
 
 
+def _stretches_positions(spec: Spec) -> bool:
+    """Whether vLLM is told to go past the config's context, as Qwen's recipe for YaRN does."""
+    flags = [argument.replace("_", "-") for argument in spec.engine.extra_args]
+    by_flag = any(flag.startswith(("--hf-overrides", "--rope-scaling")) for flag in flags)
+    return by_flag or any(each.name == "VLLM_ALLOW_LONG_MAX_MODEL_LEN" for each in spec.pod.env)
+
+
 def wanted_context(spec: Spec, model: ModelFacts, paged: bool) -> int:
     """The context to have if memory allows. Token counts are means, so many requests are longer."""
     demand, given, limit = read_demand(spec), spec.engine.max_model_len, model.context_tokens
-    if given and limit and given > limit:
+    if given and limit and given > limit and not _stretches_positions(spec):
         raise Unplannable(
             "InvalidSpec",
             f"engine.maxModelLen is {given}, but the model has positions for only {limit} tokens. "

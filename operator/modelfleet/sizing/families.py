@@ -108,5 +108,6 @@ class Config:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not 0 < value < _LARGEST_SIZE:
-            raise UnsupportedModel(f"its config's {name} is not one positive whole number")
+            quoted = ", but text" if isinstance(value, str) else ""
+            raise UnsupportedModel(f"its config's {name} is not one positive whole number{quoted}")
         return value

@@ -7,7 +7,7 @@ from modelfleet.api.plan import Plan, RejectedChoice
 from modelfleet.api.spec import Spec
 from modelfleet.settings import Settings
 from modelfleet.sizing.advice import advise
-from modelfleet.sizing.cards import Card, Catalogue
+from modelfleet.sizing.cards import AMD, Card, Catalogue
 from modelfleet.sizing.choices import Choice, choices_on, cpu_cores, fit_on_cpu, memory_utilization
 from modelfleet.sizing.demand import read_demand, wanted_context
 from modelfleet.sizing.explain import explain
@@ -27,9 +27,23 @@ _SHARE_OF_NODE = 0.5  # Of a GPU's part of its node's cores and memory, so daemo
 
 def size_service(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: Supply) -> Sizing:
     check_servable(spec, facts, profile)
-    if spec.hardware.cpu:
-        return _size_on_cpu(spec, facts, profile, supply)
+    size = _size_on_cpu if spec.hardware.cpu else _size_on_gpus
+    try:
+        return size(spec, facts, profile, supply)
+    except Unplannable as refusal:
+        asked, longest = spec.engine.max_model_len, facts.context_tokens
+        if refusal.closest is None and asked and longest and asked > longest:
+            engine = spec.engine.model_copy(update={"max_model_len": longest})
+            try:
+                refusal.closest = size(
+                    spec.model_copy(update={"engine": engine}), facts, profile, supply
+                ).plan
+            except Unplannable as also:
+                refusal.closest = also.closest
+        raise
 
+
+def _size_on_gpus(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: Supply) -> Sizing:
     offers, absent = _allowed_offers(spec, supply)
     choices: list[Choice] = []
     rejected = [RejectedChoice(gpu=name, reason=reason) for name, reason in absent.items()]
@@ -188,6 +202,8 @@ def _supply_warnings(choice: Choice, typos: list[str]) -> list[str]:
             f"{card.sharers} pods share each {card.whole}, and nothing keeps them from each other's memory"
             + ("; engine.gpuMemoryUtilization takes more than an equal share." if greedy else ".")
         )
+    if card.resource == AMD and not given.image:
+        warnings.append(f"The default images are built for CUDA; for {card.name}, name one for ROCm.")
     if choice.gpus > choice.offer.node_gpus:
         warnings.append(f"A replica needs one node with {choice.gpus} GPUs; few have more than 8.")
     return warnings

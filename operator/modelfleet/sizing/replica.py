@@ -12,7 +12,7 @@ from modelfleet.sizing.profiles import Deployment, EngineProfile
 from modelfleet.sizing.roofline import Roofline, Speed
 
 _GPU_MARGIN_BYTES = GIB
-_GPU_MOST_SEQS = 256
+_GPU_SEQS = (256, 1024)
 _CPU_MOST_SEQS = 32
 _GPU_STEP_TOKENS = (2048, 8192)
 _CPU_STEP_TOKENS = (256, 512)
@@ -192,10 +192,17 @@ def _step_tokens(replica: Replica, shortest_context: int) -> int:
     return max(step, replica.seqs * _tokens_a_step(on))
 
 
+def _gpu_most_seqs(demand: Demand) -> int:
+    """The sampler's memory grows with the limit, so it passes the usual one only for a peak that does."""
+    usual, most = _GPU_SEQS
+    peak = demand.concurrency or (demand.qps or 0) * demand.peak_factor * (demand.response_seconds or 0)
+    return min(most, round_up(_whole(peak), usual))
+
+
 def _seqs(replica: Replica) -> int:
     """As many as memory and the SLO allow, so that a burst uses the cache that is paid for."""
     on = replica.on
-    most = _GPU_MOST_SEQS if on.gpus else _CPU_MOST_SEQS
+    most = _gpu_most_seqs(replica.demand) if on.gpus else _CPU_MOST_SEQS
     most = replica.held_by_slo(max(1, min(most, replica.step_tokens // _tokens_a_step(on))))
     # Requests of unknown length may well be short, and a paged engine copes if they are not.
     guessing = not replica.demand.tokens_given and replica.profile.paged and not replica.cache.state_bytes
@@ -216,11 +223,6 @@ def fit_cpu_replica(on: Deployment, profile: EngineProfile, speed: Speed) -> Rep
         counts = range(1, roomy.holds + 1)
         requests = next(n for n in counts if replace(roomy, seqs=n).replicas() <= roomy.replicas())
     pool = max(roomy.context_bytes, int(requests * roomy.request_bytes * _CPU_POOL_SLACK))
-
-    def with_pool(replica: Replica) -> Replica:
-        return replace(
-            replica, budget_bytes=round_up(replica.weights_bytes + replica.overhead_bytes + pool, MIB)
-        )
-
-    seqs = on.spec.engine.max_num_seqs or _seqs(with_pool(roomy))
-    return with_pool(replace(roomy, seqs=seqs))
+    # The overhead is that of the most sequences, or longer requests, being fewer, could need less memory.
+    sized = replace(roomy, budget_bytes=round_up(roomy.weights_bytes + roomy.overhead_bytes + pool, MIB))
+    return replace(sized, seqs=on.spec.engine.max_num_seqs or _seqs(sized))

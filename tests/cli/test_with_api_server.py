@@ -1,0 +1,75 @@
+"""`plan` and `render` beside a real API server."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from e2e.cluster.availability import fail_or_skip_if_unavailable
+from e2e.cluster.control_plane import control_plane
+from modelfleet.api.crd import definition
+from tests.cli.manifests import CLEAN, REFUSED, SAME, as_bytes, changed
+from tests.sizing.cases import LLAMA_8B, node
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with ExitStack() as stack:
+        with fail_or_skip_if_unavailable():
+            client = stack.enter_context(control_plane(tmp_path_factory.mktemp("cluster")))
+        client.apply(definition())
+        client.kubectl("wait", "--for=condition=Established", "crd/inferenceservices.modelfleet.dev")
+        yield client
+
+
+def dry_run(cluster, folder, manifests):
+    for index, manifest in enumerate(manifests):
+        (folder / f"manifest-{index}.yaml").write_bytes(as_bytes(manifest))
+    files = [f"--filename={file}" for file in folder.glob("manifest-*.yaml")]
+    return cluster.kubectl("apply", "--dry-run=server", *files, check=False)
+
+
+def test_the_api_server_takes_what_plan_takes(cluster, tmp_path):
+    result = dry_run(cluster, tmp_path, SAME.values())
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_the_api_server_refuses_what_plan_refuses(cluster, tmp_path, fault):
+    assert dry_run(cluster, tmp_path, [REFUSED[fault][0]]).returncode != 0
+
+
+def test_the_api_server_takes_what_render_prints(cluster, run, tmp_path):
+    result = dry_run(cluster, tmp_path, [run("render", CLEAN).stdout])
+    assert result.returncode == 0, result.stderr
+
+
+def test_cluster_plans_around_other_pods_but_not_the_services_own(cluster, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+
+    def planned_card():
+        command = [Path(sys.executable).with_name("modelfleet"), "plan", "-", "--cluster", "-o", "json"]
+        result = subprocess.run(
+            [*command, "--model-config", tmp_path / "config.json"],
+            input=changed("[H100]", "[B200, H100, L40S]"),
+            capture_output=True,
+            text=True,
+            env={key: value for key, value in os.environ.items() if not key.startswith("KUBERNETES_")}
+            | cluster.environment(),
+        )
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)["gpu"]
+
+    for name, product in (("a", "NVIDIA-H100-80GB-HBM3"), ("b", "NVIDIA-L40S")):
+        cluster.apply({"apiVersion": "v1", "kind": "Node", **node(name, product)})
+    cluster.kubectl("taint", "nodes", "--all", "node.kubernetes.io/not-ready-")
+    container = {"name": "main", "image": "none", "resources": {"limits": {"nvidia.com/gpu": 1}}}
+    spec = {"nodeName": "a", "containers": [container]}
+    cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "tenant"}, "spec": spec})
+    assert planned_card() == "L40S"
+    cluster.kubectl("label", "pod/tenant", "modelfleet.dev/service=chat")
+    assert planned_card() == "H100"
