@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field
 
 from modelfleet.api.base import Record
 from modelfleet.api.spec import RuntimeName
-from modelfleet.api.units import Memory
+from modelfleet.api.units import Duration, Memory
 
 VERSION = "0.1.0"
 
@@ -66,12 +66,31 @@ class Gpus(_GpuValues):
     pools: list[GpuPool] = Field([])
 
 
+class GatewayQueue(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    size: int = Field(1024, ge=1)
+    timeout: Duration = "60s"
+    wake_timeout: Duration = "10m"
+
+
+class Gateway(Record):
+    url: str = ""
+    """Where clients reach it. The chart always gives one."""
+    queue: GatewayQueue = Field(default_factory=GatewayQueue)
+    silence_timeout: Duration = "10m"
+    max_body_size: Memory = "16Mi"
+    drain_seconds: int = Field(600, ge=0)
+
+
 class Settings(Record):
     image: Images = Field(default_factory=Images)
     default_runtime: RuntimeName = "bundled"
     runtimes: dict[str, RuntimeSettings] = Field({})
     hub: Hub = Field(default_factory=Hub)
     gpus: Gpus = Field(default_factory=Gpus)
+    gateway: Gateway = Field(default_factory=Gateway)
+    namespaces: list[str] = Field([])
 
     def own_image(self, name: str) -> str:
         """One of the images that `make images` builds."""

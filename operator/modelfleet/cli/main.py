@@ -3,6 +3,7 @@
 import typer
 
 from modelfleet.cli.eval import evaluate
+from modelfleet.cli.gateway import gateway
 from modelfleet.cli.inspect import inspect
 from modelfleet.cli.operator import crd, operator
 from modelfleet.cli.plan import plan, render
@@ -13,6 +14,7 @@ app.command()(render)
 app.command("eval")(evaluate)
 app.command()(crd)
 app.command()(operator)
+app.command()(gateway)
 app.command(hidden=True)(inspect)
 
 

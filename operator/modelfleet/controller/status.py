@@ -39,7 +39,7 @@ def build_status(seen: Seen, serving: Serving | None, trouble: Trouble | None, s
     data = serving.active.data
     status = counts.model_copy(
         update={
-            "url": service_url(seen.owner),
+            "url": service_url(seen.owner, settings),
             "image": data.image,
             "model_revision": data.facts.commit or data.planned_for.revision,
             "plan": serving.sizing.plan,

@@ -93,7 +93,10 @@ def service(owner: Owner) -> Json:
     }
 
 
-def service_url(owner: Owner) -> str:
+def service_url(owner: Owner, settings: Settings) -> str:
+    """Through the gateway. An operator that runs without the chart has none."""
+    if settings.gateway.url:
+        return f"{settings.gateway.url.rstrip('/')}/{owner.namespace}/v1"
     return f"http://{names.service_name(owner.name)}.{owner.namespace}.svc:{PORT}/v1"
 
 

@@ -1,0 +1,35 @@
+"""The command that runs the gateway."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from modelfleet.cli.values import ValuesOption, read_values
+
+
+def gateway(
+    values: ValuesOption = None,
+    keys: Annotated[
+        Path | None, typer.Option(help="Require API keys, from this folder: a mounted Secret.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="Listen on this address.", show_default="all")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Serve /NAMESPACE/v1 here.")] = 8080,
+    admin_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="Serve /healthz, /readyz, /metrics and /load here.")
+    ] = 9090,
+) -> None:
+    """Run the OpenAI endpoint for every service of the current cluster."""
+    import asyncio
+
+    settings = read_values(values)
+
+    from modelfleet.gateway.logs import start_logging
+    from modelfleet.gateway.run import CannotStart, run_gateway
+
+    start_logging()
+    try:
+        asyncio.run(run_gateway(settings, keys, host, port, admin_port))
+    except CannotStart as error:
+        sys.exit(f"modelfleet: {error}")

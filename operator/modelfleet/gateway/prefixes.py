@@ -1,0 +1,77 @@
+"""Prompts as chains of hashed blocks, and which of them a replica probably still has in its cache."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from zlib import crc32
+
+BYTES_PER_TOKEN = 4
+BLOCK_BYTES = 256
+_MAX_BLOCKS = 512
+_REMEMBERED_BLOCKS = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    size_bytes: int = 0
+    blocks: Sequence[int] = ()
+    """Each hash covers the prompt from its start, so equal hashes mean equal prefixes."""
+    block_ends: Sequence[int] = ()
+    opening_bytes: int = 0
+    """Up to the end of the first question: what all turns of a conversation share."""
+    opening_hash: int = 0
+    start_hash: int = 0
+    """Of the first block, or of the opening where that block is short."""
+
+    @property
+    def tokens(self) -> int:
+        return -(-self.size_bytes // BYTES_PER_TOKEN)
+
+
+def chain(parts: Sequence[bytes], opening_parts: int, salt: bytes = b"") -> Prompt:
+    """A block never spans two parts, so a conversation's next turn begins with all of this turn's blocks."""
+    blocks: list[int] = []
+    ends: list[int] = []
+    offset, digest = 0, hash(salt)
+    for part in parts[:_MAX_BLOCKS]:
+        start = 0
+        while start < len(part) and len(blocks) < _MAX_BLOCKS:
+            # Blocks grow with the prompt, so a long one costs little more to look up and to remember.
+            block = part[start : start + max(BLOCK_BYTES, offset // 16)]
+            start += len(block)
+            offset += len(block)
+            digest = hash((digest, block))
+            blocks.append(digest)
+            ends.append(offset)
+    # `hash` differs between processes, and every gateway pod must agree on these two.
+    opening = b"".join(parts[:opening_parts])
+    opening_hash = crc32(opening, crc32(salt))
+    is_long = bool(ends) and ends[0] == BLOCK_BYTES
+    start_hash = crc32(opening[:BLOCK_BYTES], crc32(salt)) if is_long else opening_hash
+    return Prompt(sum(map(len, parts)), blocks, ends, len(opening), opening_hash, start_hash)
+
+
+class PrefixMemory:
+    """What was sent to one replica. Like the engine, it forgets the least recently used first."""
+
+    def __init__(self) -> None:
+        self._sizes: OrderedDict[int, int] = OrderedDict()
+        self._bytes = 0
+
+    def matched_bytes(self, prompt: Prompt) -> int:
+        known = bisect_left(prompt.blocks, True, key=lambda block: block not in self._sizes)
+        return prompt.block_ends[known - 1] if known else 0
+
+    def remember(self, prompt: Prompt, cache_tokens: int) -> None:
+        sizes, ends = self._sizes, prompt.block_ends
+        # From the end, so that a prefix outlives what follows it. `matched_bytes` relies on that.
+        for index in reversed(range(len(ends))):
+            block = prompt.blocks[index]
+            if block in sizes:
+                sizes.move_to_end(block)
+            else:
+                sizes[block] = ends[index] - (ends[index - 1] if index else 0)
+                self._bytes += sizes[block]
+        while self._bytes > cache_tokens * BYTES_PER_TOKEN or len(sizes) > _REMEMBERED_BLOCKS:
+            self._bytes -= sizes.popitem(last=False)[1]

@@ -1,0 +1,63 @@
+"""What is known of one request. It becomes a log line and metrics, and never holds a prompt or a key."""
+
+from dataclasses import dataclass, field
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import ServiceKey
+from modelfleet.gateway.answers import Usage
+from modelfleet.gateway.errors import Outcome
+
+
+@dataclass(slots=True)
+class Record:
+    request_id: str
+    arrived_at: float
+    ended_at: float = 0
+    route: str | None = None
+    service: ServiceKey | None = None
+    key_name: str = ""
+    status: int | None = None
+    outcome: Outcome = Outcome.DISCONNECTED
+    error_code: str | None = None
+    replica: str | None = None
+    retried: list[str] = field(default_factory=list)
+    """The first few replicas that failed it, each with the cause."""
+    retries: int = 0
+    queue_seconds: float | None = None
+    sent_at: float = 0
+    first_token_at: float | None = None
+    last_token_at: float = 0
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def first_token_seconds(self) -> float | None:
+        return None if self.first_token_at is None else self.first_token_at - self.arrived_at
+
+    @property
+    def decode_seconds(self) -> float | None:
+        return None if self.first_token_at is None else self.last_token_at - self.first_token_at
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        seconds, tokens = self.decode_seconds, self.usage.output_tokens or 0
+        return seconds / (tokens - 1) if seconds is not None and tokens > 1 else None
+
+    def to_json(self) -> Json:
+        fields = {
+            "requestId": self.request_id,
+            "service": self.service and str(self.service),
+            "key": self.key_name or None,
+            "route": self.route,
+            "status": self.status,
+            "outcome": self.outcome,
+            "error": self.error_code,
+            "replica": self.replica,
+            "retried": self.retried or None,
+            "queueSeconds": self.queue_seconds,
+            "prefillSeconds": self.first_token_at and self.first_token_at - self.sent_at,
+            "decodeSeconds": self.decode_seconds,
+            "totalSeconds": self.ended_at - self.arrived_at,
+            "promptTokens": self.usage.prompt_tokens,
+            "outputTokens": self.usage.output_tokens,
+        }
+        return {k: round(v, 4) if isinstance(v, float) else v for k, v in fields.items() if v is not None}

@@ -1,0 +1,134 @@
+"""Starts the gateway's parts, and drains on SIGTERM."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+from aiohttp import web
+from kubernetes.aio.config import ConfigException
+from prometheus_client import disable_created_metrics, generate_latest
+
+from modelfleet.api.units import duration_seconds, memory_bytes
+from modelfleet.gateway.api import Api
+from modelfleet.gateway.bodies import Bodies
+from modelfleet.gateway.fleet import Fleet
+from modelfleet.gateway.keys import Keyring
+from modelfleet.gateway.metrics import Metrics
+from modelfleet.gateway.upstream import Upstream
+from modelfleet.gateway.watch import log_in, watches
+from modelfleet.settings import Settings
+
+_LAST_WRITES_SECONDS = 1
+_BACKLOG = 4096
+
+log = logging.getLogger(__name__)
+
+
+class CannotStart(Exception):
+    pass
+
+
+async def run_gateway(
+    values: Settings, keys: Path | None, host: str | None, port: int, admin_port: int
+) -> None:
+    _tune_process()
+    settings = values.gateway
+    stopping, hurrying = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: (hurrying if stopping.is_set() else stopping).set()
+        )
+    async with AsyncExitStack() as stack:
+        try:
+            client = await stack.enter_async_context(log_in())
+        except ConfigException as error:
+            raise CannotStart(f"no cluster to log in to ({error}). Set KUBECONFIG.") from error
+        fleet, keyring = Fleet(settings.queue), Keyring(keys)
+        keyring.reload()
+        followed = watches(client, fleet, values.namespaces)
+        metrics = Metrics(fleet, lambda: all(watch.is_in_sync for watch in followed))
+        upstream = Upstream(duration_seconds(settings.silence_timeout))
+        stack.push_async_callback(upstream.close)
+        api = Api(fleet, keyring, upstream, Bodies(memory_bytes(settings.max_body_size)), metrics)
+        admin = web.AppRunner(admin_application(api, fleet, metrics), access_log=None, shutdown_timeout=1)
+        await stack.enter_async_context(_listening(admin, host, admin_port))
+        public = await stack.enter_async_context(_listening(public_runner(api), host, port))
+        log.info("Serving", extra={"fields": {"port": public.port, "adminPort": admin.addresses[0][1]}})
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(watch.run()) for watch in followed]
+            tasks.append(group.create_task(keyring.keep_reloading()))
+            await stopping.wait()
+            # The watches and the admin port go on, because held requests still need their replicas.
+            log.info("Draining for up to %g s", settings.drain_seconds)
+            await public.stop()
+            endings = [group.create_task(api.drain()), group.create_task(_until(hurrying))]
+            await asyncio.wait(endings, timeout=settings.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+            for task in tasks + endings:
+                task.cancel()
+
+
+def public_runner(api: Api) -> web.ServerRunner:
+    # Cancelling a handler when its client goes away is what carries the disconnect to the engine.
+    server = web.Server(api.handle, handler_cancellation=True, access_log=None)
+    return web.ServerRunner(server, shutdown_timeout=_LAST_WRITES_SECONDS)
+
+
+def admin_application(api: Api, fleet: Fleet, metrics: Metrics) -> web.Application:
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readiness(_: web.Request) -> web.Response:
+        if api.is_draining or not fleet.is_known:
+            return web.Response(status=503, text="draining\n" if api.is_draining else "reading the cluster\n")
+        return web.Response(text="ok\n")
+
+    async def load(_: web.Request) -> web.Response:
+        return web.json_response(fleet.load())
+
+    async def scrape(_: web.Request) -> web.Response:
+        # With many keys this takes long enough for streams to feel it.
+        body = await asyncio.to_thread(generate_latest, metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    application = web.Application()
+    for path, handler in {
+        "/healthz": health,
+        "/readyz": readiness,
+        "/load": load,
+        "/metrics": scrape,
+    }.items():
+        application.router.add_get(path, handler)
+    return application
+
+
+@asynccontextmanager
+async def _listening(runner: web.BaseRunner, host: str | None, port: int) -> AsyncIterator[web.TCPSite]:
+    await runner.setup()
+    try:
+        site = web.TCPSite(runner, host, port, backlog=_BACKLOG)
+        try:
+            await site.start()
+        except OSError as error:
+            raise CannotStart(f"cannot listen on port {port}: {error.strerror}") from error
+        yield site
+    finally:
+        await runner.cleanup()
+
+
+async def _until(event: asyncio.Event) -> None:
+    await event.wait()
+
+
+def _tune_process() -> None:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    # A stream takes two sockets, and a container may start with a limit of 1,024.
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Otherwise each full collection walks every imported module, while all streams wait.
+    gc.freeze()

@@ -1,0 +1,92 @@
+"""Connections to replicas, and finding out when one that failed is back."""
+
+import asyncio
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from modelfleet.gateway.pool import Pool
+from modelfleet.gateway.routing import Replica
+
+_CONNECT_SECONDS = 3
+_PROBE_SECONDS = 0.5
+# Under the 5 s after which vLLM and llama.cpp close an idle connection.
+_IDLE_SECONDS = 4
+_READ_BUFFER_BYTES = 1 << 15
+# A node that dies closes nothing. With these the kernel gives up on it in about 20 s.
+_DEAD_PEER_OPTIONS = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 20_000}
+
+
+class Upstream:
+    def __init__(self, silence_seconds: float) -> None:
+        self.silence_seconds = silence_seconds
+        self._probes: dict[Replica, asyncio.Task[None]] = {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_socket),
+            # Reads are timed by the exchange.
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            # Compression would buffer tokens.
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"},
+            read_bufsize=_READ_BUFFER_BYTES,
+        )
+
+    async def post(
+        self, replica: Replica, route: str, headers: Mapping[str, str], body: bytes
+    ) -> aiohttp.ClientResponse:
+        url = URL.build(scheme="http", host=replica.host, port=replica.port, path=f"/v1/{route}")
+        return await self._session.post(url, data=_Body(body), headers=headers, allow_redirects=False)
+
+    def suspect(self, pool: Pool, replica: Replica) -> None:
+        """Leaves a replica out until it takes a connection. The cluster may be slow to notice, or away."""
+        if replica not in self._probes:
+            pool.set_reachable(replica, False)
+            self._probes[replica] = asyncio.create_task(self._probe(pool, replica))
+
+    async def close(self) -> None:
+        for probe in self._probes.values():
+            probe.cancel()
+        await self._session.close()
+
+    async def _probe(self, pool: Pool, replica: Replica) -> None:
+        loop = asyncio.get_running_loop()
+        while replica.is_ready:
+            try:
+                async with asyncio.timeout(_CONNECT_SECONDS):
+                    transport, _ = await loop.create_connection(asyncio.Protocol, replica.host, replica.port)
+            except OSError:
+                await asyncio.sleep(_PROBE_SECONDS)
+            else:
+                transport.close()
+                break
+        del self._probes[replica]
+        pool.set_reachable(replica, True)
+
+
+class _Body(aiohttp.Payload):
+    """Lets go of its bytes once they are written, since a stream may last for minutes."""
+
+    _autoclose = True
+
+    def __init__(self, body: bytes) -> None:
+        super().__init__(body, content_type="application/json")
+        self._size = len(body)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return bytes(self._value).decode(encoding, errors)
+
+    async def write(self, writer: Any) -> None:
+        body, self._value = self._value, b""
+        await writer.write(body)
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _DEAD_PEER_OPTIONS.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection

@@ -1,0 +1,115 @@
+"""What the gateway reads from requests, answers and keys."""
+
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from modelfleet.gateway.answers import EventMeter, Usage
+from modelfleet.gateway.calls import ROUTES, parse_call
+from modelfleet.gateway.keys import parse_keys
+from tests.gateway.stand_ins import event
+
+NAMES = st.sampled_from(["role", "content", "type", "text", "user", "image_url", "include_usage"])
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | NAMES,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+USAGE = {"prompt_tokens": 11, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 8}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 100_000}}
+
+
+def parsed(route="completions", **fields):
+    return parse_call(route, b"\n " + json.dumps({"model": "m"} | fields).encode())
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(ANYTHING)
+def test_any_value_is_left_for_the_engine_to_judge(value):
+    fields = dict.fromkeys(["prompt", "messages", "input", "tools", "documents", "cache_salt"], value)
+    for route in ROUTES:
+        sent = json.loads(parsed(route, stream=True, stream_options=value, **fields).body)
+        assert {name: sent[name] for name in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "tokens"),
+    [
+        ("completions", {"prompt": "four" * 50}, 50),
+        ("completions", {"prompt": [[100_000] * 20, [1] * 30]}, 50),
+        ("chat/completions", {"messages": [{"content": [{"type": "text", "text": "four"}, IMAGE]}]}, 513),
+        ("responses", {"instructions": "four", "input": "four" * 9}, 10),
+        ("embeddings", {"input": ["four"] * 6}, 6),
+        ("rerank", {"query": "four", "documents": ["four"] * 6}, 7),
+    ],
+)
+def test_prompt_tokens_are_estimated(route, fields, tokens):
+    assert parsed(route, **fields).prompt.tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("given", "hides"),
+    [({}, True), ({"stream_options": None}, True), ({"stream_options": {"include_usage": True}}, False)],
+)
+def test_a_stream_is_always_asked_for_its_usage(given, hides):
+    call = parsed(stream=True, **given)
+    assert (json.loads(call.body)["stream_options"], call.hides_usage) == ({"include_usage": True}, hides)
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("piece_bytes", [1, 7, 90, 10_000])
+def test_a_stream_is_measured_and_passed_on_however_it_is_split(line_end, piece_bytes):
+    deltas = [
+        {"role": "assistant", "content": ""},
+        {"content": '"usage": {"error": {'},
+        {"content": "[DONE]"},
+    ]
+    shown = [b": ping\n\n", *(event({"choices": [{"delta": delta}], "usage": None}) for delta in deltas)]
+    last = b"data: [DONE]\n\n"
+    stream = b"".join([*shown, event({"choices": [], "usage": USAGE}), last]).replace(b"\n", line_end)
+    usage = Usage()
+    meter = EventMeter(usage, hides_usage=True)
+
+    passed = b"".join(meter.feed(stream[i : i + piece_bytes]) for i in range(0, len(stream), piece_bytes))
+
+    assert passed + meter.finish() == b"".join([*shown, last]).replace(b"\n", line_end)
+    assert (usage, meter.token_events, meter.is_done, meter.has_failed) == (Usage(11, 5), 2, True, False)
+
+
+def test_the_responses_apis_first_token_is_its_first_delta():
+    usage = Usage()
+    meter = EventMeter(usage, hides_usage=False)
+    meter.feed(
+        b"event: response.created\n" + event({"type": "response.created", "response": {"usage": None}})
+    )
+    assert meter.token_events == 0
+
+    meter.feed(event({"type": "response.output_text.delta", "delta": "Hi"}))
+    counts = {"input_tokens": 4, "input_tokens_details": {"cached_tokens": 0}, "output_tokens": 2}
+    meter.feed(event({"type": "response.completed", "response": {"usage": counts}}))
+
+    assert (usage, meter.token_events, meter.is_done) == (Usage(4, 2), 1, True)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        b"sk-bare",
+        b"{key: sk-1}",
+        b"{key: sk-1, allow: team}",
+        b"{key: sk-1, allow: [*]}",
+        b"{key: sk-1, allow: [team/*]}",
+        b"{key: sk-1, allow: [team], sk-2: x}",
+        b"{key: '', allow: [team]}",
+        b"{key: sk-\xff, allow: [team]}",
+        b"{key: 007, allow: ['*']}",
+    ],
+)
+def test_a_bad_entry_is_named_but_not_quoted_and_the_others_stand(entry):
+    keys, (fault,) = parse_keys({"good": b"key: 007\nallow: [no]\n", "wrong": entry})
+
+    assert [(key.name, key.scopes) for key in keys.values()] == [("good", {"no"})]
+    assert fault.startswith("The key wrong is ignored")
+    assert "sk-" not in fault
