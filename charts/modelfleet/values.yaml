@@ -43,6 +43,11 @@ hub:
   # A mirror of huggingface.co, for the pods that read and download models.
   endpoint: ""
 
+prometheus:
+  # Read the engines' load from this Prometheus, such as http://prometheus-operated.monitoring:9090.
+  # Default: the operator scrapes the pods itself, which is quicker.
+  url: ""
+
 crd:
   # The CRD is a template, so that `helm upgrade` updates it. `helm uninstall` leaves it.
   install: true

@@ -22,6 +22,7 @@ _VERSIONS = {
     "kubernetes-kind": "0.31.0",
     "kubernetes-node": KUBERNETES_VERSION,
     "kubernetes-server": KUBERNETES_VERSION,
+    "prometheus": "2.34.0",
     "runc": "1.4.1",
 }
 _PACKAGE_OF = {
@@ -33,6 +34,7 @@ _PACKAGE_OF = {
     "kube-scheduler": "kubernetes-server",
     "kubectl": "kubernetes-client",
     "kubelet": "kubernetes-node",
+    "promtool": "prometheus",
 }
 
 

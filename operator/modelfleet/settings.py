@@ -24,6 +24,10 @@ class Hub(Record):
     endpoint: str = ""
 
 
+class Prometheus(Record):
+    url: str = Field("", pattern=r"^(https?://[^\s/]+\S*)?$")
+
+
 class _GpuValues(Record):
     """A mistyped key here would quietly change plans, so it is refused."""
 
@@ -88,6 +92,9 @@ class Settings(Record):
     default_runtime: RuntimeName = "bundled"
     runtimes: dict[str, RuntimeSettings] = Field({})
     hub: Hub = Field(default_factory=Hub)
+    prometheus: Prometheus = Field(default_factory=Prometheus)
+    release_namespace: str = ""
+    """Where the gateway's pods are. The chart fills it in."""
     gpus: Gpus = Field(default_factory=Gpus)
     gateway: Gateway = Field(default_factory=Gateway)
     namespaces: list[str] = Field([])

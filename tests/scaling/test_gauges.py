@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from modelfleet.runtimes.vllm_dialect import METRICS
-from modelfleet.scaling.demand import Load
-from modelfleet.scaling.gauges import read_load
+from modelfleet.scaling.gauges import Series, TokenCounts, read_load
+from modelfleet.scaling.load import Load, TokenRates
 
 QUEUE = 'vllm:num_requests_waiting{engine="0"} 3.0\nvllm:num_requests_waiting_by_reason{reason="x"} 3.0\n'
 NEW, OLD = "vllm:kv_cache_usage_perc 0.5\n", "vllm:gpu_cache_usage_perc 0.5\n"
@@ -35,3 +35,14 @@ def test_capacity_comes_from_blocks_where_tokens_are_not_given():
 @pytest.mark.skipif(not REAL.exists(), reason="vLLM's recorded metrics are not beside the checkout")
 def test_real_vllm_metrics_are_read():
     assert read_load(REAL.read_text(), METRICS) == Load(3, 29, pytest.approx(0.2928, abs=1e-4), 23296)
+    assert Series.parse(REAL.read_text(), METRICS).token_counts() == TokenCounts(4872, 1395, 0)
+
+
+def test_tokens_found_in_the_prefix_cache_are_not_work():
+    text = "vllm:prompt_tokens_total 900\nvllm:prefix_cache_hits_total 600\nvllm:generation_tokens_total 80\n"
+    counts = Series.parse(text, METRICS).token_counts()
+    assert counts.rates_since(TokenCounts(100, 20, 0), seconds=2) == TokenRates(100, 30, 300)
+
+
+def test_a_restarted_engine_has_no_rate():
+    assert TokenCounts(5, 5, 0).rates_since(TokenCounts(900, 80, 0), seconds=2) is None

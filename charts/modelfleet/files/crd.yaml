@@ -298,14 +298,14 @@ spec:
                     maximum: 1000
                     minimum: 0
                     type: integer
-                    description: 'Fewest replicas; 0 is held at 1. Default: enough for the mean traffic.'
+                    description: 'Fewest replicas; with 0, an idle service stops. Default: enough for the mean traffic.'
                   maxReplicas:
                     maximum: 1000
                     minimum: 1
                     type: integer
                     description: 'Most replicas. Default: twice the plan''s.'
                   targetQueueLength:
-                    description: 'Waiting requests that one more replica is added for. Default: 4.'
+                    description: 'Waiting requests a replica, above which replicas are added. Default: 4.'
                     exclusiveMinimum: true
                     maximum: 100000
                     type: number
@@ -733,6 +733,14 @@ spec:
                     format: date-time
                     type: string
                     description: When desiredReplicas last changed.
+                  signals:
+                    items:
+                      type: string
+                    type: array
+                    description: 'What the load is read from, of: queue, kv, running, tokens, gateway and prometheus.'
+                  blocked:
+                    type: string
+                    description: Present while a quota, or a lack of GPUs or other room, keeps replicas from starting.
                 required:
                 - desiredReplicas
                 - reason

@@ -23,5 +23,6 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "modelfleet.settings" -}}
 {{- $settings := omit (deepCopy .Values) "operator" "crd" "imagePullSecrets" }}
 {{- $_ := set $settings.image "tag" (include "modelfleet.tag" .) }}
+{{- $_ := set $settings "releaseNamespace" .Release.Namespace }}
 {{- toYaml $settings }}
 {{- end }}

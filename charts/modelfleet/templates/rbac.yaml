@@ -34,6 +34,10 @@ rules:
   - apiGroups: [""]
     resources: [pods, nodes]
     verbs: [list, watch]
+  # To mark the least loaded pods before a scale-down.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [resourcequotas]
     verbs: [list]

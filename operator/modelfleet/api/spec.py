@@ -145,11 +145,11 @@ class Autoscaling(Input):
     )
 
     min_replicas: int | None = Field(None, ge=0, le=MAX_REPLICAS)
-    """Fewest replicas; 0 is held at 1. Default: enough for the mean traffic."""
+    """Fewest replicas; with 0, an idle service stops. Default: enough for the mean traffic."""
     max_replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
     """Most replicas. Default: twice the plan's."""
     target_queue_length: float = Field(4, gt=0, le=100_000)
-    """Waiting requests that one more replica is added for. Default: 4."""
+    """Waiting requests a replica, above which replicas are added. Default: 4."""
     target_kv_utilization: float = Field(0.8, gt=0, le=1, alias="targetKVUtilization")
     """Share of the KV cache in use to aim for. Default: 0.8."""
     headroom: float = Field(1.5, ge=0, le=10)

@@ -41,6 +41,10 @@ class Scaling(Record):
     """The figures at the time of that decision."""
     last_scale_time: Timestamp | None = None
     """When desiredReplicas last changed."""
+    signals: list[str] | None = None
+    """What the load is read from, of: queue, kv, running, tokens, gateway and prometheus."""
+    blocked: str | None = None
+    """Present while a quota, or a lack of GPUs or other room, keeps replicas from starting."""
 
 
 class Status(Record):

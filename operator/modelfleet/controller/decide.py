@@ -10,6 +10,7 @@ from modelfleet.api.status import Status
 from modelfleet.controller.load_watch import LoadWatch, load_watch
 from modelfleet.controller.seen import Seen
 from modelfleet.controller.serving import plan_serving
+from modelfleet.controller.shrinking import deletion_cost_writes
 from modelfleet.controller.status import build_status, with_trouble
 from modelfleet.controller.target import Target, find_target
 from modelfleet.controller.trouble import Trouble
@@ -44,7 +45,8 @@ def decide(seen: Seen, settings: Settings) -> Outcome:
     rechecks = (target.recheck_seconds, RECHECK_SECONDS if serving and serving.trouble else None)
     return Outcome(
         status=build_status(seen, serving, target.trouble, settings),
-        writes=(serving_writes(seen, serving) if serving else []) + job_writes(seen, target.job),
+        writes=(deletion_cost_writes(seen, serving) + serving_writes(seen, serving) if serving else [])
+        + job_writes(seen, target.job),
         watch=load_watch(seen, spec, serving) if serving else None,
         recheck_seconds=min((seconds for seconds in rechecks if seconds is not None), default=None),
         waits_for_nodes=target.waits_for_nodes,

@@ -4,19 +4,14 @@ from dataclasses import dataclass
 
 from modelfleet.api.base import Json
 from modelfleet.api.spec import Spec
+from modelfleet.controller.scrape import Endpoint, pod_address
 from modelfleet.controller.seen import Seen, true_condition
 from modelfleet.controller.serving import Serving
-from modelfleet.runtimes.base import PORT, MetricNames, Runtime
+from modelfleet.runtimes.base import PORT, Runtime
 from modelfleet.runtimes.registry import RUNTIMES
+from modelfleet.scaling.capacity import ReplicaCapacity, replica_capacity
 from modelfleet.scaling.demand import ScaleDecision
 from modelfleet.sizing.shape import Sizing
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    revision: str
-    url: str
-    metrics: MetricNames
 
 
 @dataclass(frozen=True)
@@ -24,6 +19,7 @@ class LoadWatch:
     uid: str | None
     spec: Spec
     sizing: Sizing
+    capacity: ReplicaCapacity
     scale: ScaleDecision
     endpoints: list[Endpoint]
 
@@ -35,12 +31,13 @@ def load_watch(seen: Seen, spec: Spec, serving: Serving) -> LoadWatch:
         for pod in seen.pods_of(revision.name)
         if true_condition(pod, "Ready") and pod["status"].get("podIP")
     ]
-    return LoadWatch(seen.owner.uid, spec, serving.sizing, serving.scale, endpoints)
+    active = serving.active.data
+    # The pods are the revision's, whatever the spec now says of the engine.
+    asked = active.planned_for.model_copy(update={"traffic": spec.traffic, "slo": spec.slo})
+    capacity = replica_capacity(asked, active.facts, RUNTIMES[active.plan.runtime].profile, serving.sizing)
+    return LoadWatch(seen.owner.uid, spec, serving.sizing, capacity, serving.scale, endpoints)
 
 
 def _endpoint(revision: str, pod: Json, runtime: Runtime) -> Endpoint:
-    address = pod["status"]["podIP"]
-    host = f"[{address}]" if ":" in address else address
-    ports = (port for container in pod["spec"]["containers"] for port in container.get("ports", []))
-    number = next((port["containerPort"] for port in ports if port.get("name") == "http"), PORT)
-    return Endpoint(revision, f"http://{host}:{number}{runtime.metrics_path}", runtime.metrics)
+    address = pod_address(pod, "http", PORT)
+    return Endpoint(revision, pod["metadata"]["name"], address, runtime.metrics_path, runtime.metrics)

@@ -1,24 +1,26 @@
-"""Scrapes each service's ready pods, and wakes its reconciler when the load changes a decision."""
+"""Reads each service's load every round, and wakes its reconciler when that changes a decision."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import aiohttp
 
 from modelfleet.api.identity import ServiceKey
-from modelfleet.api.units import duration_seconds
-from modelfleet.controller.load_watch import Endpoint, LoadWatch
-from modelfleet.scaling.demand import Load, wanted_replicas
-from modelfleet.scaling.gauges import read_load
+from modelfleet.controller.gateway_load import Gateways
+from modelfleet.controller.kube import Kube
+from modelfleet.controller.load_watch import LoadWatch
+from modelfleet.controller.scrape import Endpoint, Scraper
 from modelfleet.scaling.history import History
+from modelfleet.scaling.load import ROUND_SECONDS, GatewayLoad, Load, Sample
 from modelfleet.scaling.replicas import choose_replicas
+from modelfleet.settings import Settings
 
-_INTERVAL_SECONDS = 2
-_TIMEOUT = aiohttp.ClientTimeout(total=4)
-_LARGEST_METRICS_BYTES = 4 * 2**20
+if TYPE_CHECKING:
+    from modelfleet.controller.prometheus import FleetSeries, Prometheus
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +34,32 @@ class Readings:
 @dataclass
 class _Followed:
     watch: LoadWatch
+    scraper: Scraper
     readings: Readings = field(default_factory=Readings)
     task: asyncio.Task[None] | None = None
 
 
 class Monitor:
-    """One task a service, so that pods which hang delay no other service."""
+    """Each service's round is a task of its own, so that pods which hang delay no other service."""
 
-    def __init__(self, session: aiohttp.ClientSession, wake: Callable[[ServiceKey], None]) -> None:
-        self._session = session
-        self._wake = wake
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        wake: Callable[[ServiceKey], None],
+        kube: Kube,
+        settings: Settings,
+    ) -> None:
+        self._session, self._wake, self._kube = session, wake, kube
+        self._gateway_namespace = settings.release_namespace
+        self._gateways = Gateways(session)
+        self._prometheus: Prometheus | None = None
+        if settings.prometheus.url:
+            from modelfleet.controller import prometheus
+
+            self._prometheus = prometheus.Prometheus(settings.prometheus.url)
+        self._query: asyncio.Task[FleetSeries | None] | None = None
         self._followed: dict[ServiceKey, _Followed] = {}
+        self._tasks: list[asyncio.Task[None]] = []
 
     def readings(self, key: ServiceKey, uid: str | None) -> Readings:
         followed = self._followed.get(key)
@@ -53,55 +70,81 @@ class Monitor:
         if followed and watch and followed.watch.uid == watch.uid:
             followed.watch = watch
             return
-        if followed and followed.task:
-            followed.task.cancel()
+        if followed:
             del self._followed[key]
+            if followed.task:
+                followed.task.cancel()
         if watch:
-            followed = self._followed[key] = _Followed(watch)
-            followed.task = asyncio.create_task(self._keep_sampling(key, followed))
+            self._followed[key] = _Followed(watch, Scraper(self._session))
+        self._run_while_needed()
 
     def stop(self) -> None:
         for key in list(self._followed):
             self.follow(key, None)
 
-    async def _keep_sampling(self, key: ServiceKey, followed: _Followed) -> None:
+    def _run_while_needed(self) -> None:
+        if not self._followed:
+            while self._tasks:
+                self._tasks.pop().cancel()
+        elif not self._tasks:
+            self._tasks.append(asyncio.create_task(self._keep_sampling()))
+            if self._gateway_namespace:
+                finding = self._gateways.keep_finding_pods(self._kube, self._gateway_namespace)
+                self._tasks.append(asyncio.create_task(finding))
+
+    async def _keep_sampling(self) -> None:
         while True:
             started = time.monotonic()
             try:
-                if await self._sample(followed):
-                    self._wake(key)
+                await self._start_round()
             except Exception:
-                log.exception("%s: reading the load failed", key)
-            await asyncio.sleep(max(0, started + _INTERVAL_SECONDS - time.monotonic()))
+                log.exception("reading the fleet's load failed")
+            await asyncio.sleep(max(0, started + ROUND_SECONDS - time.monotonic()))
 
-    async def _sample(self, followed: _Followed) -> bool:
-        """Whether there is news."""
-        endpoints = followed.watch.endpoints
-        loads = await asyncio.gather(*map(self._scrape, endpoints))
-        watch, before = followed.watch, followed.readings
-        policy = watch.spec.autoscaling
-        wish = wanted_replicas(loads, watch.scale.replicas, watch.sizing.shape.max_num_seqs, policy)
-        history = before.history.adding(wish, time.monotonic(), duration_seconds(policy.scale_down_delay))
-        capacities: dict[str, int] = {}
-        for endpoint, load in zip(endpoints, loads, strict=True):
-            if tokens := load and load.kv_cache_tokens:
-                capacities[endpoint.revision] = min(tokens, capacities.get(endpoint.revision, tokens))
-        followed.readings = Readings(history, capacities or before.kv_cache_tokens)
-        return (
-            followed.readings.kv_cache_tokens != before.kv_cache_tokens
-            or choose_replicas(watch.spec, watch.sizing, watch.scale, history) != watch.scale
-        )
+    async def _start_round(self) -> None:
+        if self._prometheus and (self._query is None or self._query.done()):
+            metrics = {e.metrics for followed in self._followed.values() for e in followed.watch.endpoints}
+            self._query = asyncio.create_task(self._prometheus.read(metrics))
+        at_gateway = await self._gateways.poll(list(self._followed))
+        for key, followed in self._followed.items():
+            if followed.task is None or followed.task.done():
+                followed.task = asyncio.create_task(self._sample(key, followed, at_gateway.get(key)))
 
-    async def _scrape(self, endpoint: Endpoint) -> Load | None:
-        body = bytearray()
+    async def _sample(self, key: ServiceKey, followed: _Followed, gateway: GatewayLoad | None) -> None:
         try:
-            async with self._session.get(endpoint.url, timeout=_TIMEOUT, allow_redirects=False) as response:
-                if response.status != 200:
-                    return None
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > _LARGEST_METRICS_BYTES:
-                        return None
-        except (aiohttp.ClientError, TimeoutError):
-            return None
-        return read_load(body.decode(errors="replace"), endpoint.metrics)
+            endpoints = followed.watch.endpoints
+            loads, fault = await self._read_pods(key, followed.scraper, endpoints)
+            pods = {endpoint.pod: load for endpoint, load in zip(endpoints, loads, strict=True)}
+            sample = Sample(time.monotonic(), pods, gateway, bool(self._prometheus), fault)
+            if _take_in(followed, endpoints, sample):
+                self._wake(key)
+        except Exception:
+            log.exception("%s: reading the load failed", key)
+
+    async def _read_pods(
+        self, key: ServiceKey, scraper: Scraper, endpoints: list[Endpoint]
+    ) -> tuple[list[Load | None], str]:
+        """With what to tell the user if none of them could be read."""
+        if self._query is None or not endpoints:
+            scraper.keep_only(endpoints)
+            return await asyncio.gather(*map(scraper.read, endpoints)), "no replica reports its load"
+        if (series := await asyncio.shield(self._query)) is None:
+            return [None] * len(endpoints), "Prometheus does not answer"
+        loads = [series.load(key.namespace, endpoint) for endpoint in endpoints]
+        return loads, "Prometheus has no fresh series for any replica"
+
+
+def _take_in(followed: _Followed, endpoints: list[Endpoint], sample: Sample) -> bool:
+    """Whether there is news."""
+    watch, before = followed.watch, followed.readings
+    history = before.history.adding(sample, watch.scale.replicas, watch.capacity, watch.spec.autoscaling)
+    capacities: dict[str, int] = {}
+    for endpoint in endpoints:
+        if (load := sample.pods[endpoint.pod]) and (tokens := load.kv_cache_tokens):
+            capacities[endpoint.revision] = min(tokens, capacities.get(endpoint.revision, tokens))
+    followed.readings = Readings(history, capacities or before.kv_cache_tokens)
+    return (
+        followed.readings.kv_cache_tokens != before.kv_cache_tokens
+        or history.signals != before.history.signals
+        or choose_replicas(watch.spec, watch.sizing, watch.scale, history) != watch.scale
+    )

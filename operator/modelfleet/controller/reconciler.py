@@ -85,6 +85,8 @@ class Reconciler:
             try:
                 await self._write(key, write)
             except ApiError as error:
+                if write.kind == kinds.PODS and isinstance(write, Merge):
+                    continue  # A deletion cost is only a hint, and its pod may be gone.
                 if not isinstance(write, Apply) or not error.is_refusal:
                     raise
                 refusal = Trouble("Rejected", f"The API server refused the {write.body['kind']}: {error}")

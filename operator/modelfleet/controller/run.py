@@ -46,7 +46,7 @@ async def _operate(kube: Kube, settings: Settings, health_port: int | None) -> N
         connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
     )
     async with scraper, _health_server(queue, health_port), asyncio.TaskGroup() as group:
-        monitor = Monitor(scraper, queue.add)
+        monitor = Monitor(scraper, queue.add, kube, settings)
         reconciler = Reconciler(kube, monitor, settings)
         tasks = [group.create_task(queue.serve(reconciler.reconcile)) for _ in range(_WORKERS)]
         tasks.append(group.create_task(keep_resyncing(kube, queue, reconciler)))

@@ -10,6 +10,7 @@ from modelfleet.controller.trouble import Trouble
 from modelfleet.manifests import names
 from modelfleet.manifests.children import service_url
 from modelfleet.runtimes.registry import RUNTIMES
+from modelfleet.scaling.demand import ScaleReason
 from modelfleet.settings import Settings
 from modelfleet.sizing.planner import capacity_warning
 
@@ -65,6 +66,9 @@ def events_between(before: Status, after: Status) -> list[Event]:
     if (was := before.scaling) and (now := after.scaling) and was.desired_replicas != now.desired_replicas:
         message = f"Scaled from {was.desired_replicas} to {now.desired_replicas} replicas: {now.message}."
         events.append(Event("Normal", now.reason, message))
+    if (now := after.scaling) and now.blocked and not (was and was.blocked):
+        message = f"{after.ready_replicas} of {now.desired_replicas} replicas are ready. {now.blocked}"
+        events.append(Event("Warning", "ScaleUpBlocked", message))
     if after.state != before.state:
         stalled = after.holding("Stalled")
         if shown := stalled or after.holding("Reconciling") or after.holding("Ready"):
@@ -96,7 +100,9 @@ def _progress(seen: Seen, serving: Serving) -> Trouble | None:
 
 def _readiness(ready: int, serving: Serving | None, trouble: Trouble | None) -> tuple[bool, str, str]:
     if serving and serving.scale.replicas == 0:
-        return True, "ScaledToZero", "The service has no replicas, as asked."
+        is_fixed = serving.scale.reason == ScaleReason.FIXED
+        cause = "as asked" if is_fixed else "as it is idle; a request to the gateway wakes it"
+        return True, "ScaledToZero", f"The service has no replicas, {cause}."
     if trouble and not ready:
         return False, trouble.reason, trouble.message
     desired = f" of {serving.scale.replicas}" if serving else ""
@@ -132,7 +138,15 @@ def _scaling(seen: Seen, serving: Serving) -> Scaling:
         reason=scale.reason,
         message=scale.message,
         last_scale_time=changed_at,
+        signals=before and before.signals if seen.history.signals is None else list(seen.history.signals),
+        blocked=_blocked(serving),
     )
+
+
+def _blocked(serving: Serving) -> str | None:
+    # A rollout that waits for room says so itself, and ends by making some.
+    is_blocked = serving.trouble and serving.trouble.lacks_room and not serving.step.is_rolling
+    return serving.trouble.message[:_MESSAGE_CHARACTERS] if is_blocked and serving.trouble else None
 
 
 def _with_conditions(

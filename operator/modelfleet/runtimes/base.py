@@ -33,12 +33,16 @@ class Launch:
 
 @dataclass(frozen=True)
 class MetricNames:
-    """Each gauge's names, newest first. The first that an engine exports is the one used."""
+    """Each metric's names, newest first. The first that an engine exports is the one used."""
 
     waiting: tuple[str, ...]
     running: tuple[str, ...]
     kv_utilization: tuple[str, ...]
     cache_info: str
+    prompt_tokens: tuple[str, ...] = ()
+    """This and the next two are counters. It includes the tokens that were found in the prefix cache."""
+    cached_tokens: tuple[str, ...] = ()
+    generated_tokens: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ METRICS = MetricNames(
     running=("vllm:num_requests_running",),
     kv_utilization=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
     cache_info="vllm:cache_config_info",
+    prompt_tokens=("vllm:prompt_tokens_total",),
+    cached_tokens=("vllm:prompt_tokens_cached_total", "vllm:prefix_cache_hits_total"),
+    generated_tokens=("vllm:generation_tokens_total",),
 )
 
 PLANNED_FLAGS = {

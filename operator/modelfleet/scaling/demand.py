@@ -1,4 +1,4 @@
-"""How many replicas one round of samples asks for."""
+"""How many replicas the last few rounds ask for."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,18 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from modelfleet.api.spec import Autoscaling
+from modelfleet.scaling.capacity import ReplicaCapacity
+from modelfleet.scaling.load import Round, arrivals, last_seconds
+from modelfleet.scaling.tokens import TokenDemand, token_demand
 
 # Below this demand the headroom tapers off: a spare replica would double a small service's cost.
 _FULL_HEADROOM_REPLICAS = 4
+# A replica prefills one prompt at a time but decodes many streams, whose swings mostly cancel.
+_BATCHED_HEADROOM = 1 / 3
+_STANDING_SECONDS = 4
+_SETTLING_SECONDS = 20
+_DRAIN_SECONDS = 300
+_LEAST_QUEUE_STEP = 4
 
 
 class ScaleReason(StrEnum):
@@ -18,8 +27,11 @@ class ScaleReason(StrEnum):
     MAXIMUM = "MaxReplicas"
     QUEUE = "QueueLength"
     KV = "KVUtilization"
+    TOKENS = "TokenDemand"
     RUNNING = "RunningRequests"
+    WOKEN = "Woken"
     LOW_LOAD = "LowLoad"
+    IDLE = "Idle"
     UNKNOWN = "LoadUnknown"
     KNOWN = "LoadKnown"
 
@@ -31,53 +43,134 @@ class ScaleDecision:
     message: str
 
 
-@dataclass(frozen=True)
-class Load:
-    """One pod's gauges. A figure that its engine does not export is None."""
-
-    waiting: float
-    running: float | None = None
-    kv_utilization: float | None = None
-    kv_cache_tokens: int | None = None
-
-
 def wanted_replicas(
-    samples: Sequence[Load | None], current: int, max_num_seqs: int, policy: Autoscaling
+    rounds: Sequence[Round], current: int, capacity: ReplicaCapacity, policy: Autoscaling
 ) -> ScaleDecision:
-    """`samples` has an entry for each ready pod: None where the pod could not be read.
+    """`current` counts the pods that are starting.
 
-    Demand is a sum over pods, never a multiple of `current`, so pods that are still starting
-    cannot make growth feed on itself.
+    Demand comes from the load and from the ready pods, never from `current`, so pods that are still
+    starting cannot make growth feed on itself.
     """
-    loads = [load for load in samples if load is not None]
-    if not loads:
+    now = rounds[-1]
+    if current == 0:
+        return _from_zero(rounds)
+
+    tokens = token_demand(rounds, capacity, policy.target_kv_utilization)
+    asked = _asked_by_each_signal(rounds, tokens, capacity, policy)
+    silent = now.ready - now.readable if now.readable else 0
+    # A silent pod counts as one that is exactly at its targets.
+    wanted = math.ceil(round(max(asked.values()), 6)) + silent
+    figures = _figures(now, tokens, policy)
+    if wanted > current and not _is_backlog_clearing(rounds, policy):
+        # The signals that a user sets a target for are named first.
+        reason = next(signal for signal, replicas in asked.items() if replicas + silent > current)
+        return ScaleDecision(wanted, reason, figures)
+
+    if not now.ready:
+        # However long a first download takes, it is not cut short for want of requests.
+        return ScaleDecision(current, ScaleReason.KNOWN, "no replica is ready yet")
+    if not now.readable:
         # A monitoring outage must not remove capacity.
+        return ScaleDecision(current, ScaleReason.UNKNOWN, f"{now.fault}, so the count is held")
+    # An empty queue does not mean idle: keep what runs the present requests.
+    in_use = (now.running or 0) / (capacity.max_num_seqs * policy.target_kv_utilization)
+    needed = max(wanted, max(1, math.ceil(round(in_use, 6))) + silent)
+    return ScaleDecision(0 if _is_idle(rounds) else min(current, needed), ScaleReason.KNOWN, figures)
+
+
+def _from_zero(rounds: Sequence[Round]) -> ScaleDecision:
+    now = rounds[-1]
+    if count := max(now.waiting, arrivals(rounds[-2:])[0]):
+        requests = "a request" if count == 1 else f"{count:.0f} requests"
+        return ScaleDecision(1, ScaleReason.WOKEN, f"{requests} came to the gateway with no replica running")
+    if now.gateway is None:
         return ScaleDecision(
-            current, ScaleReason.UNKNOWN, "no replica reports its load, so the count is held"
+            0, ScaleReason.UNKNOWN, "no gateway pod answers, so nothing can wake the service"
         )
+    return ScaleDecision(0, ScaleReason.KNOWN, "no request has come to the gateway")
 
-    waiting = sum(load.waiting for load in loads)
-    running = sum(load.running or 0 for load in loads)
-    kv = [load.kv_utilization for load in loads if load.kv_utilization is not None]
-    demand, reason = max(
-        (waiting / policy.target_queue_length, ScaleReason.QUEUE),
-        (sum(kv) / policy.target_kv_utilization, ScaleReason.KV),
-        key=lambda signal: signal[0],
-    )
-    spare = policy.headroom * math.sqrt(demand) * min(1, demand / _FULL_HEADROOM_REPLICAS)
-    replicas = math.ceil(round(demand + spare, 6))
 
-    # An empty queue does not mean idle: keep what runs the present requests, and each silent pod.
-    in_use = min(current, math.ceil(max(demand, running / max_num_seqs)) + len(samples) - len(loads))
-    if in_use > replicas:
-        replicas, reason = in_use, ScaleReason.RUNNING
+def _is_idle(rounds: Sequence[Round]) -> bool:
+    """Only a gateway could wake the service again, so without one it is never idle."""
+    now = rounds[-1]
+    if not now.gateway or not now.gateway.is_complete or now.gateway.in_flight or now.readable < now.ready:
+        return False
+    tokens = any(rates.prefilled or rates.generated for rates in now.rates)
+    return not (now.waiting or now.running or tokens or arrivals(rounds[-2:])[0])
 
-    kv_text = (
-        f"KV cache at {sum(kv) / len(kv):.0%}, target {policy.target_kv_utilization:.0%}"
-        if kv
-        else "the engine reports no KV use, so only the queue counts"
-    )
-    queue_text = (
-        f"{waiting / len(loads):.3g} requests waiting a replica, target {policy.target_queue_length:g}"
-    )
-    return ScaleDecision(replicas, reason, f"{queue_text}; {kv_text}")
+
+def _asked_by_each_signal(
+    rounds: Sequence[Round], tokens: TokenDemand | None, capacity: ReplicaCapacity, policy: Autoscaling
+) -> dict[ScaleReason, float]:
+    now, batched = rounds[-1], policy.headroom * _BATCHED_HEADROOM
+    asked = {ScaleReason.QUEUE: _for_the_queue(rounds, capacity, policy)}
+    if now.kv_utilization is not None:
+        asked[ScaleReason.KV] = _with_headroom(now.kv_utilization / policy.target_kv_utilization, batched)
+    elif now.running and now.ready:
+        # Slots stand in for the cache. A lone request is no reason for a second replica.
+        slots = capacity.max_num_seqs * policy.target_kv_utilization
+        asked[ScaleReason.RUNNING] = _with_headroom((now.running - 1) / slots, batched)
+    if tokens:
+        asked[ScaleReason.TOKENS] = max(
+            _with_headroom(tokens.burst_replicas, policy.headroom) if now.ready else 0,
+            _with_headroom(tokens.sustained_replicas, batched),
+        )
+    return asked
+
+
+def _with_headroom(demand: float, headroom: float) -> float:
+    """Square-root staffing: the swings of many independent users grow as the root of their number."""
+    demand = max(demand, 0)
+    return demand + headroom * math.sqrt(demand) * min(1, demand / _FULL_HEADROOM_REPLICAS)
+
+
+def _for_the_queue(rounds: Sequence[Round], capacity: ReplicaCapacity, policy: Autoscaling) -> float:
+    now, target = rounds[-1], policy.target_queue_length
+    # A queue that clears within seconds is gone long before a new replica could start.
+    waiting = min(each.waiting for each in last_seconds(rounds, _STANDING_SECONDS))
+    pods = now.readable or now.ready
+    if waiting <= target * pods:
+        return waiting / target
+    # A new replica runs as many requests as each present one does, besides those that may wait on it.
+    running = (now.running or 0) / pods if pods else capacity.max_num_seqs
+    replicas = pods + (waiting - target * pods) / (running + target)
+    # A backlog grows for as long as pods take to start, and says little of the load after that.
+    return min(replicas, pods + max(pods, _LEAST_QUEUE_STEP))
+
+
+def _is_backlog_clearing(rounds: Sequence[Round], policy: Autoscaling) -> bool:
+    """Any number of replicas look full while they work off a backlog, which is no reason for more."""
+    recent = last_seconds(rounds, _SETTLING_SECONDS)
+    now, worst = recent[-1], max(recent, key=lambda each: each.waiting)
+    if worst.waiting <= policy.target_queue_length * now.ready:
+        return False
+    if any(each.ready < now.ready and each.waiting for each in recent):
+        return True
+    seconds = now.at_seconds - worst.at_seconds
+    return seconds > 0 and (worst.waiting - now.waiting) / seconds * _DRAIN_SECONDS >= now.waiting
+
+
+def _figures(now: Round, tokens: TokenDemand | None, policy: Autoscaling) -> str:
+    if pods := now.readable or now.ready:
+        parts = [
+            f"{now.waiting / pods:.3g} requests waiting a replica, target {policy.target_queue_length:g}"
+        ]
+    else:
+        parts = [f"{now.waiting:.0f} requests held at the gateway, with no replica ready"]
+    if now.kv_utilization is not None:
+        parts.append(
+            f"KV cache at {now.kv_utilization / pods:.0%}, target {policy.target_kv_utilization:.0%}"
+        )
+    elif now.readable and now.running is not None:
+        parts.append(f"the engine reports no KV use, so its {now.running:.0f} running requests stand in")
+    elif now.readable:
+        parts.append("the engine reports no KV use, so only the queue counts")
+    if tokens and tokens.prompt_tokens_per_second:
+        rate = max(tokens.prompt_tokens_per_second, tokens.burst_tokens_per_second)
+        replicas = max(tokens.sustained_replicas, tokens.burst_replicas)
+        parts.append(
+            f"{rate:.0f} prompt tokens a second, and their output, are work for {replicas:.1f} replicas"
+        )
+    if now.readable < now.ready:
+        parts.append(f"{now.ready - now.readable} of {now.ready} replicas do not report")
+    return "; ".join(parts)

@@ -1,9 +1,14 @@
 """What the load has asked for lately. Replicas follow the highest wish that is still fresh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from modelfleet.scaling.demand import ScaleDecision, ScaleReason
+from modelfleet.api.spec import Autoscaling
+from modelfleet.api.units import duration_seconds
+from modelfleet.scaling.capacity import ReplicaCapacity
+from modelfleet.scaling.demand import ScaleDecision, ScaleReason, wanted_replicas
+from modelfleet.scaling.load import Round, Sample, last_seconds, sum_up
+from modelfleet.scaling.tokens import SUSTAINED_SECONDS
 
 _BLIND_ROUNDS = 5
 
@@ -15,14 +20,25 @@ class _Wish(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
+    rounds: tuple[Round, ...] = ()
     wishes: tuple[_Wish, ...] = ()
     """Oldest and highest first. One that a later wish equals or passes can never matter again."""
     started_seconds: float | None = None
     is_complete: bool = False
     """Whether it covers a whole delay. Until then, as after a restart, low load proves nothing."""
     unknown_rounds: int = 0
+    signals: tuple[str, ...] | None = None
+    """Those in use. None until two rounds have been read, which is what a rate takes."""
+    pod_requests: dict[str, float | None] = field(default_factory=dict)
+    """On each ready pod in the last round. None for one that was silent."""
 
-    def adding(self, decision: ScaleDecision, now_seconds: float, delay_seconds: float) -> "History":
+    def adding(
+        self, sample: Sample, current: int, capacity: ReplicaCapacity, policy: Autoscaling
+    ) -> "History":
+        now_seconds, delay_seconds = sample.at_seconds, duration_seconds(policy.scale_down_delay)
+        rounds = (*self.rounds, sum_up(sample))
+        rounds = rounds[-max(2, len(last_seconds(rounds, SUSTAINED_SECONDS))) :]
+        decision = wanted_replicas(rounds, current, capacity, policy)
         kept = tuple(
             wish
             for wish in self.wishes
@@ -30,10 +46,13 @@ class History:
         )
         started = now_seconds if self.started_seconds is None else self.started_seconds
         return History(
+            rounds=rounds,
             wishes=(*kept, _Wish(now_seconds, decision)),
             started_seconds=started,
             is_complete=now_seconds - started >= delay_seconds,
             unknown_rounds=self.unknown_rounds + 1 if decision.reason == ScaleReason.UNKNOWN else 0,
+            signals=_signals(rounds, capacity) if len(rounds) > 1 else None,
+            pod_requests={name: load.requests if load else None for name, load in sample.pods.items()},
         )
 
     @property
@@ -48,3 +67,18 @@ class History:
     @property
     def latest(self) -> ScaleDecision | None:
         return self.wishes[-1].decision if self.wishes else None
+
+
+def _signals(rounds: tuple[Round, ...], capacity: ReplicaCapacity) -> tuple[str, ...]:
+    """Over all the rounds that are kept, so that one lost scrape changes no status."""
+    has_kv = any(each.kv_utilization is not None for each in rounds)
+    has_gateway = any(each.gateway for each in rounds)
+    in_use = {
+        "queue": any(each.has_queue_gauge for each in rounds),
+        "kv": has_kv,
+        "running": not has_kv and any(each.readable and each.running is not None for each in rounds),
+        "tokens": bool(capacity.pace) and (has_gateway or any(each.rates for each in rounds)),
+        "gateway": has_gateway,
+        "prometheus": any(each.is_from_prometheus and each.readable for each in rounds),
+    }
+    return tuple(name for name, is_used in in_use.items() if is_used)

@@ -7,14 +7,15 @@ from modelfleet.scaling.demand import ScaleDecision, ScaleReason
 from modelfleet.scaling.history import History
 from modelfleet.sizing.shape import Sizing
 
+_HOLDING = (ScaleReason.KNOWN, ScaleReason.UNKNOWN)
+
 
 def bounds(spec: Spec, sizing: Sizing) -> tuple[int, int]:
     """A bound that the user gave wins over a default on the other side."""
     given = spec.autoscaling
     most = given.max_replicas or min(MAX_REPLICAS, max(2 * sizing.plan.replicas, given.min_replicas or 0))
     fewest = min(sizing.mean_replicas, most) if given.min_replicas is None else given.min_replicas
-    # With no pod there is no queue to read, so nothing would bring the service back.
-    return max(fewest, 1), most
+    return fewest, most
 
 
 def first_replicas(spec: Spec, sizing: Sizing) -> int:
@@ -48,11 +49,15 @@ def _follow_load(last: ScaleDecision, history: History, fewest: int, most: int, 
     if peak is None or latest is None:
         return last
     # Only the present load adds replicas; an older peak only keeps them.
-    if latest.reason in (ScaleReason.QUEUE, ScaleReason.KV) and min(latest.replicas, most) > last.replicas:
+    if latest.reason not in _HOLDING and min(latest.replicas, most) > last.replicas:
         if latest.replicas > most:
             return ScaleDecision(most, latest.reason, f"{latest.message}; held at the maximum of {most}")
         return latest
     if history.is_complete and max(peak.replicas, fewest) < last.replicas:
+        if max(peak.replicas, fewest) == 0:
+            return ScaleDecision(
+                0, ScaleReason.IDLE, f"no request for {delay}; the next one wakes the service"
+            )
         message = f"the load has needed fewer replicas for {delay}: {latest.message}"
         return ScaleDecision(max(peak.replicas, fewest), ScaleReason.LOW_LOAD, message)
     if history.is_blind and last.reason != ScaleReason.UNKNOWN:

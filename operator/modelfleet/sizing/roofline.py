@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.memory import Cache
@@ -39,10 +40,14 @@ class Roofline:
 
     def step_seconds(self, decoding: int, prefill_tokens: float) -> float:
         context = self.prompt_tokens + self.output_tokens // 2
+        return self.step_seconds_at(decoding, context, prefill_tokens, self.prompt_tokens // 2)
+
+    def step_seconds_at(self, decoding: int, context: int, prefill_tokens: float, position: int) -> float:
+        """For streams of this mean context, and prompt tokens at this mean position."""
         read = self._weights_read_bytes(decoding + prefill_tokens)
         read += decoding * self.cache.sequence_bytes(context)
         flops = decoding * self._token_flops(context)
-        flops += prefill_tokens * self._token_flops(self.prompt_tokens // 2)
+        flops += prefill_tokens * self._token_flops(position)
         gpus = max(self.gpus, 1)
         memory_seconds = read / (_BANDWIDTH_REACHED * self.speed.bytes_per_second)
         compute_seconds = flops / gpus / (_COMPUTE_REACHED * self.speed.flops)
@@ -71,12 +76,16 @@ class Roofline:
     def requests_per_second(self, requests: int) -> float:
         return min(requests / self.response_seconds(requests), 1 / self.prefill_seconds)
 
+    @cached_property
+    def _checkpoint_bytes(self) -> int:
+        return self.model.weights_bytes.total
+
     def _weights_read_bytes(self, tokens: float) -> float:
         parts, experts = self.model.weights_bytes, self.model.experts
         unread = parts.encoder + (0 if self.model.tied_embeddings else parts.embedding / 2)
         if experts:
             unread += parts.experts * (1 - experts.active / experts.count) ** tokens
-        return self.weights_bytes * (1 - unread / parts.total)
+        return self.weights_bytes * (1 - unread / self._checkpoint_bytes)
 
     def _token_flops(self, context: int) -> float:
         model, parts = self.model, self.model.parameters

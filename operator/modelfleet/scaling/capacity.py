@@ -1,0 +1,86 @@
+"""What one replica can do, by the planner's own arithmetic."""
+
+from dataclasses import dataclass
+
+from modelfleet.api.spec import Spec
+from modelfleet.sizing.demand import read_demand
+from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.profiles import Deployment, EngineProfile
+from modelfleet.sizing.roofline import Roofline, Speed, cpu_speed
+from modelfleet.sizing.shape import PodShape, Sizing
+
+DEFAULT_TTFT_SECONDS = 2.0
+DEFAULT_TPOT_SECONDS = 0.1
+"""With the line above, what to aim for where the spec gives no SLO."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How fast a replica is, and how fast it has to be."""
+
+    prefill_tokens_per_second: float
+    step_tokens: int
+    empty_step_seconds: float
+    """Of a step that reads only the weights."""
+    full_cache_seconds: float
+    """What reading a full KV cache adds to a step."""
+    ttft_seconds: float
+    tpot_seconds: float
+    prompt_tokens: int
+    """With the share of the KV cache below, a request as declared: for use until some are seen."""
+    request_kv_utilization: float
+    max_model_len: int
+
+
+@dataclass(frozen=True)
+class ReplicaCapacity:
+    max_num_seqs: int
+    pace: Pace | None = None
+    """None without a data sheet. A CPU has none: its cores are of any kind, shared, and may burst."""
+
+
+def replica_roofline(
+    spec: Spec, facts: ModelFacts, profile: EngineProfile, shape: PodShape
+) -> Roofline | None:
+    """None for a card of unknown speed."""
+    gpu = shape.gpu
+    if gpu is None:
+        speed = cpu_speed(shape.cpu_cores, quantized=spec.engine.quantization is not None)
+    elif gpu.bytes_per_second and gpu.flops:
+        speed = Speed(gpu.bytes_per_second, gpu.flops)
+    else:
+        return None
+    on, demand = (
+        Deployment(spec, facts, gpu.count if gpu else 0),
+        read_demand(spec).within(shape.max_model_len),
+    )
+    sizes = on.gpus, profile.weights_bytes(on), profile.cache(on)
+    return Roofline(facts, speed, *sizes, demand.prompt_tokens, demand.output_tokens)
+
+
+def replica_capacity(
+    spec: Spec, facts: ModelFacts, profile: EngineProfile, sizing: Sizing
+) -> ReplicaCapacity:
+    shape, demand = sizing.shape, read_demand(spec)
+    roofline = replica_roofline(spec, facts, profile, shape) if shape.gpu else None
+    if roofline is None:
+        return ReplicaCapacity(shape.max_num_seqs)
+    context = roofline.prompt_tokens + roofline.output_tokens // 2
+    share = min(1, roofline.cache.sequence_bytes(context) / max(1, shape.kv_cache_bytes))
+    # A typical batch, as a mixture of experts reads more of its weights for more tokens.
+    batch = max(1, sizing.plan.concurrency_per_replica // 2)
+    empty_step_seconds = roofline.step_seconds_at(batch, 0, 0, 0)
+    cache_seconds = roofline.step_seconds(batch, 0) - empty_step_seconds
+    step_tokens = shape.max_num_batched_tokens
+    pace = Pace(
+        prefill_tokens_per_second=step_tokens / roofline.step_seconds(0, step_tokens),
+        step_tokens=step_tokens,
+        empty_step_seconds=empty_step_seconds,
+        full_cache_seconds=cache_seconds / (batch * share),
+        ttft_seconds=demand.ttft_seconds or DEFAULT_TTFT_SECONDS,
+        tpot_seconds=demand.tpot_seconds or DEFAULT_TPOT_SECONDS,
+        prompt_tokens=roofline.prompt_tokens,
+        request_kv_utilization=share,
+        max_model_len=shape.max_model_len,
+    )
+    return ReplicaCapacity(shape.max_num_seqs, pace)

@@ -1,0 +1,122 @@
+"""One round of a service's load: as pods and gateways report it, and summed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+ROUND_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class TokenRates:
+    """Tokens a second, on one pod."""
+
+    prefilled: float
+    """Prompt tokens that were computed, so not those found in the prefix cache."""
+    generated: float = 0
+    cached: float = 0
+
+
+@dataclass(frozen=True)
+class Load:
+    """One pod's figures. One that its engine does not export is None."""
+
+    waiting: float | None
+    running: float | None = None
+    kv_utilization: float | None = None
+    kv_cache_tokens: int | None = None
+    rates: TokenRates | None = None
+
+    @property
+    def requests(self) -> float:
+        return (self.waiting or 0) + (self.running or 0)
+
+
+@dataclass(frozen=True)
+class GatewayLoad:
+    """One service, over all the gateway's pods. The totals never fall."""
+
+    held: float = 0
+    in_flight: float = 0
+    requests_total: float = 0
+    prompt_tokens_total: float = 0
+    is_complete: bool = True
+    """False if a gateway pod was silent, so that the counts are only a floor."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    at_seconds: float
+    pods: Mapping[str, Load | None]
+    """Each ready pod by name: None where it could not be read."""
+    gateway: GatewayLoad | None = None
+    is_from_prometheus: bool = False
+    """If so, the pods' figures change only as often as Prometheus scrapes them."""
+    fault: str = "no replica reports its load"
+    """What to tell the user if no pod could be read."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """A sample, summed over the pods. The gateway's counts stand in for what the engines lack."""
+
+    at_seconds: float
+    is_from_prometheus: bool
+    fault: str
+    ready: int
+    readable: int
+    waiting: float
+    """At the engines and at the gateway."""
+    running: float | None
+    kv_utilization: float | None
+    """A sum, so 1.5 is one and a half replicas' worth."""
+    rates: tuple[TokenRates, ...]
+    gateway: GatewayLoad | None
+    has_queue_gauge: bool
+
+    @property
+    def sees_all_requests(self) -> bool:
+        return self.gateway is not None and self.gateway.is_complete
+
+
+def sum_up(sample: Sample) -> Round:
+    gateway = sample.gateway
+    is_counted = gateway is not None and gateway.is_complete
+    loads = [load for load in sample.pods.values() if load and (load.waiting is not None or is_counted)]
+    waiting = _total(load.waiting for load in loads)
+    running = _total(load.running for load in loads)
+    if running is None and gateway:
+        running = max(0, gateway.in_flight - (waiting or 0))
+    return Round(
+        at_seconds=sample.at_seconds,
+        is_from_prometheus=sample.is_from_prometheus,
+        fault=sample.fault,
+        ready=len(sample.pods),
+        readable=len(loads),
+        waiting=(waiting or 0) + (gateway.held if gateway else 0),
+        running=running,
+        kv_utilization=_total(load.kv_utilization for load in loads),
+        rates=tuple(load.rates for load in loads if load.rates),
+        gateway=gateway,
+        has_queue_gauge=waiting is not None,
+    )
+
+
+def last_seconds(rounds: Sequence[Round], seconds: float) -> Sequence[Round]:
+    """The rounds that span about this long, both ends included."""
+    since = rounds[-1].at_seconds - seconds - ROUND_SECONDS / 2
+    return [each for each in rounds if each.at_seconds > since]
+
+
+def arrivals(rounds: Sequence[Round]) -> tuple[float, float]:
+    """Requests and their prompt tokens, at the gateway, between the first round and the last."""
+    counts = [each.gateway for each in rounds if each.gateway]
+    if not counts:
+        return 0, 0
+    first, last = counts[0], counts[-1]
+    requests = max(0, last.requests_total - first.requests_total)
+    return requests, max(0, last.prompt_tokens_total - first.prompt_tokens_total)
+
+
+def _total(figures: Iterable[float | None]) -> float | None:
+    known = [figure for figure in figures if figure is not None]
+    return sum(known) if known else None

@@ -1,0 +1,53 @@
+"""The monitor's loop, on a made-up clock."""
+
+from types import SimpleNamespace
+
+from modelfleet.api.spec import Spec
+from modelfleet.scaling.capacity import Pace, ReplicaCapacity
+from modelfleet.scaling.demand import ScaleDecision, ScaleReason
+from modelfleet.scaling.history import History
+from modelfleet.scaling.load import Load, Sample
+from modelfleet.scaling.replicas import choose_replicas
+
+IDLE = Load(0, 0, 0)
+# An 8B model on an L40S, in round figures.
+PACE = Pace(
+    prefill_tokens_per_second=10_000,
+    step_tokens=2048,
+    empty_step_seconds=0.025,
+    full_cache_seconds=0.035,
+    ttft_seconds=2,
+    tpot_seconds=0.1,
+    prompt_tokens=1000,
+    request_kv_utilization=0.01,
+    max_model_len=32_768,
+)
+
+
+def spec_with(replicas=None, **autoscaling):
+    return Spec.model_validate({"model": "a/b", "replicas": replicas, "autoscaling": autoscaling})
+
+
+def planned(peak, mean=1):
+    return SimpleNamespace(plan=SimpleNamespace(replicas=peak), mean_replicas=mean)
+
+
+class Scaler:
+    def __init__(self, replicas, pace=None, **autoscaling):
+        self.spec = spec_with(**{"maxReplicas": 40, "headroom": 0, "scaleDownDelay": "60s"} | autoscaling)
+        self.capacity = ReplicaCapacity(100 if pace else 8, pace)
+        self.decision = ScaleDecision(replicas, ScaleReason.PLANNED, "")
+        self.history, self.now = History(), 0
+
+    def run(self, loads, seconds=2, gateway=None, **sample):
+        pods = {f"pod-{number}": load for number, load in enumerate(loads)}
+        for _ in range(seconds // 2):
+            self.now += 2
+            self.history = self.history.adding(
+                Sample(self.now, pods, gateway, **sample),
+                self.decision.replicas,
+                self.capacity,
+                self.spec.autoscaling,
+            )
+            self.decision = choose_replicas(self.spec, planned(1), self.decision, self.history)
+        return self.decision.replicas
