@@ -2,17 +2,21 @@
 
 import argparse
 import asyncio
+import gc
+import json
 import logging
 import math
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from modelfleet_engine.errors import StartupError
 from modelfleet_engine.footprint import KV_CACHE_DTYPES, QUANTIZATIONS
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import Settings, Speculation
+
+_MAX_SPECULATIVE_TOKENS = 64
 
 
 def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
@@ -27,6 +31,38 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
         return value
 
     return parse
+
+
+def _speculation(text: str) -> Speculation:
+    try:
+        config: dict[str, Any] = {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(
+            'must be JSON, like {"method": "ngram", "num_speculative_tokens": 4}'
+        ) from None
+    method = config.pop("method", "draft_model" if "model" in config else None)
+    if method not in ("ngram", "draft_model"):
+        raise argparse.ArgumentTypeError(f"method must be ngram or draft_model, not {method!r}")
+    names = ("model", "revision") if method == "draft_model" else ()
+    lookups = ("prompt_lookup_min", "prompt_lookup_max") if method == "ngram" else ()
+    for key, value in config.items():
+        if key not in ("num_speculative_tokens", *names, *lookups):
+            raise argparse.ArgumentTypeError(f"{key} is not supported with method {method}")
+        if key in names and not (isinstance(value, str) and value):
+            raise argparse.ArgumentTypeError(f"{key} must be a string")
+        if key not in names and not (type(value) is int and 1 <= value <= _MAX_SPECULATIVE_TOKENS):
+            raise argparse.ArgumentTypeError(f"{key} must be an integer from 1 to {_MAX_SPECULATIVE_TOKENS}")
+    for key in ("num_speculative_tokens", *names[:1]):
+        if key not in config:
+            raise argparse.ArgumentTypeError(f"{key} is required")
+    longest: int = config.get(
+        "prompt_lookup_max", max(Speculation.prompt_lookup_max, config.get("prompt_lookup_min", 0))
+    )
+    shortest: int = config.get("prompt_lookup_min", min(Speculation.prompt_lookup_min, longest))
+    if shortest > longest:
+        raise argparse.ArgumentTypeError("prompt_lookup_min must not be more than prompt_lookup_max")
+    config.update(prompt_lookup_min=shortest, prompt_lookup_max=longest)
+    return Speculation(method=method, **config)
 
 
 def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
@@ -61,6 +97,30 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
         type=_number(int, 1, 2**44),
         metavar="N",
         help="the KV cache's size (default: 1 GiB, or what --max-model-len needs)",
+    )
+    add(
+        "--max-num-queued-reqs",
+        type=count,
+        metavar="N",
+        help="requests running or waiting, past which more get 429 (default: 4 batches, and at least 256)",
+    )
+    add(
+        "--max-num-queued-tokens",
+        type=_number(int, 1, 2**40),
+        metavar="N",
+        help="prompt tokens waiting, past which requests get 429 (default: 4 KV caches, and at least 524288)",
+    )
+    add(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        help="reuse the KV pages of a prefix that was seen before (default: on)",
+    )
+    add(
+        "--speculative-config",
+        dest="speculation",
+        type=_speculation,
+        metavar="JSON",
+        help="method (ngram or draft_model), num_speculative_tokens and, for a draft, model",
     )
     add("--kv-cache-dtype", choices=KV_CACHE_DTYPES, help="auto is float32, or float16 with --quantization")
     add("--quantization", choices=QUANTIZATIONS, help="quantise the weights as they load")
@@ -99,11 +159,17 @@ def main() -> None:
     # The model loop waits up to this long for the HTTP thread after each C call.
     sys.setswitchinterval(0.001)
 
+    # Starting makes much that lasts and little garbage, so collecting now would only delay it.
+    gc.disable()
+
     from modelfleet_engine.loading import load_model
     from modelfleet_engine.server.lifecycle import serve
 
     try:
-        failure = asyncio.run(serve(load_model(settings), settings))
+        model = load_model(settings)
+        gc.freeze()  # Later collections, which stop the model loop, skip all of that.
+        gc.enable()
+        failure = asyncio.run(serve(model, settings))
     except (StartupError, OSError) as error:
         _fail(str(error))
     except MemoryError:

@@ -16,9 +16,16 @@ class RequestError(Exception):
     """A request is refused, or failed. It reaches the client in OpenAI's shape."""
 
     def __init__(
-        self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        status: int = 400,
+        code: str | None = None,
+        retry_after_seconds: int | None = None,
     ) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
         self.code = code
+        self.retry_after_seconds = retry_after_seconds

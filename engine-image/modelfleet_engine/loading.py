@@ -1,18 +1,22 @@
 """From flags to a model that is ready to serve. Whatever can be refused cheaply comes first."""
 
+import filecmp
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modelfleet_engine.backends.choice import choose_backend
+from modelfleet_engine.backends.drafted import DraftedBackend
 from modelfleet_engine.backends.protocol import Backend
 from modelfleet_engine.errors import StartupError
 from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.model.checkpoint import Checkpoint
 from modelfleet_engine.model.config import ModelConfig, parse_config
-from modelfleet_engine.model.decoder import locate_weights
+from modelfleet_engine.model.decoder import DecoderWeights, locate_weights
 from modelfleet_engine.model.source import ModelSource
 from modelfleet_engine.model.tokenizer import Tokenizer
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.scheduling.drafting import BlankDrafter, NgramDrafter
+from modelfleet_engine.scheduling.scheduler import Drafter, Limits, Scheduler
+from modelfleet_engine.settings import Settings, Speculation
 
 log = logging.getLogger(__name__)
 
@@ -22,31 +26,95 @@ class LoadedModel:
     name: str
     config: ModelConfig
     tokenizer: Tokenizer
+    eos_token_ids: frozenset[int]
     backend: Backend
+    scheduler: Scheduler
     max_model_len: int
+
+
+@dataclass(frozen=True)
+class _Model:
+    source: ModelSource
+    config: ModelConfig
+
+    def weights(self) -> DecoderWeights:
+        return locate_weights(Checkpoint(self.source), self.config.dimensions)
 
 
 def load_model(settings: Settings) -> LoadedModel:
     load_backend = choose_backend(settings)
-    source = ModelSource(settings.model, settings.revision)
-    log.info("Loading %s", settings.model)
-    config = parse_config(source.read_json("config.json", required=True))
-    if (settings.max_model_len or 0) > config.max_position_embeddings:
-        raise StartupError(
-            f"--max-model-len {settings.max_model_len} is more than the model's "
-            f"{config.max_position_embeddings} positions. Lower it."
-        )
-    tokenizer = Tokenizer(source)
-    backend = load_backend(config, locate_weights(Checkpoint(source), config.dimensions), settings)
+    target = _open(settings.model, settings.revision, settings)
+    config, speculation = target.config, settings.speculation
+    positions = config.max_position_embeddings
+    tokenizer = Tokenizer(target.source)
+    backend: Backend
+    if speculation and speculation.model:
+        draft = _open(speculation.model, speculation.revision, settings)
+        _check_same_tokens(target.source, draft.source)
+        positions = min(positions, draft.config.max_position_embeddings)
+        sizes = draft.config.dimensions
+        backend = load_backend(config, target.weights(), replace(settings, draft_dimensions=sizes))
+        alone = replace(settings, speculation=None, tensor_parallel_size=1, kv_pages=backend.kv_pages)
+        try:
+            draft_backend = load_backend(draft.config, draft.weights(), alone)
+        except BaseException:
+            backend.close()
+            raise
+        backend = DraftedBackend(backend, draft_backend, min(sizes.vocab_size, config.dimensions.vocab_size))
+    else:
+        backend = load_backend(config, target.weights(), settings)
     kv_tokens = backend.kv_pages * PAGE_TOKENS
-    max_model_len = settings.max_model_len or min(config.max_position_embeddings, kv_tokens)
+    max_model_len = settings.max_model_len or min(positions, kv_tokens)
     log.info(
         "KV cache: %d tokens in %s; longest request: %d", kv_tokens, backend.kv_cache_dtype, max_model_len
     )
+    limits = Limits(
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        kv_pages=backend.kv_pages,
+    )
+    eos_token_ids = config.eos_token_ids | tokenizer.eos_token_ids
     return LoadedModel(
         name=settings.served_model_name or settings.model,
         config=config,
         tokenizer=tokenizer,
+        eos_token_ids=frozenset(i for i in eos_token_ids if 0 <= i < config.dimensions.vocab_size),
         backend=backend,
+        scheduler=Scheduler(
+            limits, prefix_caching=settings.enable_prefix_caching, drafter=_drafter(speculation)
+        ),
         max_model_len=max_model_len,
     )
+
+
+def _open(name: str, revision: str | None, settings: Settings) -> _Model:
+    source = ModelSource(name, revision)
+    log.info("Loading %s", name)
+    config = parse_config(source.read_json("config.json", required=True))
+    if (settings.max_model_len or 0) > config.max_position_embeddings:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} is more than the "
+            f"{config.max_position_embeddings} positions of {name}. Lower it."
+        )
+    return _Model(source, config)
+
+
+def _check_same_tokens(target: ModelSource, draft: ModelSource) -> None:
+    def vocabulary(source: ModelSource) -> object:
+        return source.read_json("tokenizer.json").get("model", {}).get("vocab")
+
+    paths = target.require("tokenizer.json"), draft.require("tokenizer.json")
+    if not filecmp.cmp(*paths, shallow=False) and vocabulary(target) != vocabulary(draft):
+        raise StartupError(
+            f"The draft model {draft.name} has a different vocabulary from {target.name}. "
+            "Use a smaller model of the same family, or the ngram method."
+        )
+
+
+def _drafter(speculation: Speculation | None) -> Drafter | None:
+    if speculation is None:
+        return None
+    tokens = speculation.num_speculative_tokens
+    if speculation.method == "draft_model":
+        return BlankDrafter(tokens)
+    return NgramDrafter(tokens, speculation.prompt_lookup_min, speculation.prompt_lookup_max)

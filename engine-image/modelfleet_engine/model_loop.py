@@ -3,9 +3,10 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from modelfleet_engine.backends.protocol import Backend
 from modelfleet_engine.scheduling.request import Request
@@ -14,11 +15,15 @@ from modelfleet_engine.scheduling.step import Output, StepPlan
 
 log = logging.getLogger(__name__)
 
+# Waking the HTTP thread takes a core from the kernels, so steps quicker than this are reported together.
+_REPORT_SECONDS = 0.02
 
-@dataclass(frozen=True)
-class StepReport:
+
+class StepReport(NamedTuple):
     plan: StepPlan
     outputs: list[Output]
+    start_seconds: float
+    end_seconds: float
 
 
 class ModelLoop:
@@ -28,22 +33,38 @@ class ModelLoop:
         self,
         scheduler: Scheduler,
         backend: Backend,
-        on_step: Callable[[StepReport], object],
-        on_failure: Callable[[Exception], object],
+        on_steps: Callable[[list[StepReport]], object],
+        on_failure: Callable[[BaseException], object],
     ) -> None:
         self._scheduler = scheduler
         self._backend = backend
-        self._on_step = on_step
+        self._on_steps = on_steps
         self._on_failure = on_failure
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="model-loop", daemon=True)
-        self.load: Load = scheduler.load  # Replaced whole, so any thread may read it.
+        self._reports: list[StepReport] = []
+        self._is_report_due = False
+        self._step_start_seconds: float | None = None
+        # Each has one writer, so neither needs a lock.
+        self._sent_requests = self._received_requests = 0
+
+    @property
+    def load(self) -> Load:
+        """Any thread may read it. Arrivals count as waiting before the scheduler has seen them."""
+        load = self._scheduler.load
+        return load._replace(waiting=load.waiting + self._sent_requests - self._received_requests)
+
+    @property
+    def step_age_seconds(self) -> float:
+        start_seconds = self._step_start_seconds
+        return 0 if start_seconds is None else time.monotonic() - start_seconds
 
     def start(self) -> None:
         self._thread.start()
 
-    def add(self, request: Request) -> None:
-        self._inbox.put(partial(self._scheduler.add, request))
+    def add(self, requests: Sequence[Request]) -> None:
+        self._sent_requests += len(requests)
+        self._inbox.put(partial(self._receive, requests))
 
     def abort(self, request: Request) -> None:
         self._inbox.put(partial(self._scheduler.abort, request))
@@ -57,25 +78,48 @@ class ModelLoop:
         try:
             while self._read_inbox():
                 self._step()
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is not an Exception.
             log.exception("The model loop failed")
             self._on_failure(error)
         finally:
             self._backend.close()
 
+    def _receive(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._received_requests += 1
+            self._scheduler.add(request)
+
     def _read_inbox(self) -> bool:
         """Waits until there is work. False means stop."""
         while not (self._scheduler.has_work and self._inbox.empty()):
+            if not self._scheduler.has_work:
+                self._report()
             message = self._inbox.get()
             if message is None:
                 return False
             message()
-            self.load = self._scheduler.load
         return True
 
     def _step(self) -> None:
+        self._step_start_seconds = start_seconds = time.monotonic()
         plan = self._scheduler.plan()
-        self.load = self._scheduler.load
+        # Only the last chunk can be a prompt's, unless one was just admitted. Such a step may be long.
+        last = plan.chunks[-1]
+        has_prompt = bool(plan.admitted) or len(last.token_ids) - last.draft_tokens > 1
+        # Reporting here lets the HTTP thread work while the backend computes.
+        if self._is_report_due or has_prompt:
+            self._report()
         outputs = self._scheduler.account(plan, self._backend.step(plan.chunks))
-        self.load = self._scheduler.load
-        self._on_step(StepReport(plan, outputs))
+        end_seconds = time.monotonic()
+        self._step_start_seconds = None
+        self._reports.append(StepReport(plan, outputs, start_seconds, end_seconds))
+        self._is_report_due = (
+            has_prompt
+            or len(self._scheduler.running) < len(plan.requests)
+            or end_seconds - self._reports[0].start_seconds >= _REPORT_SECONDS
+        )
+
+    def _report(self) -> None:
+        if reports := self._reports:
+            self._reports = []
+            self._on_steps(reports)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from modelfleet_engine.footprint import Dimensions
+from modelfleet_engine.footprint import Dimensions, logit_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,8 @@ class Settings:
     tensor_parallel_size: int = 1
     gpu_memory_utilization: float | None = None
     shutdown_timeout_seconds: float = 300
+    max_num_queued_reqs: int | None = None
+    max_num_queued_tokens: int | None = None
     enable_prefix_caching: bool = True
     speculation: Speculation | None = None
     # These two are not flags. A draft model is a second backend with the first one's page numbers:
@@ -46,6 +48,4 @@ class Settings:
     def max_logit_rows(self) -> int:
         """The most rows of logits that one step asks for."""
         draft_tokens = self.speculation.num_speculative_tokens if self.speculation else 0
-        return max(
-            self.max_num_seqs, min(self.max_num_seqs * (1 + draft_tokens), self.max_num_batched_tokens)
-        )
+        return logit_rows(self.max_num_seqs, self.max_num_batched_tokens, draft_tokens)

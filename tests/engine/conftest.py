@@ -8,3 +8,9 @@ def tiny_llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-llama")
     save_tiny_llama(folder)
     return folder
+
+
+@pytest.fixture(scope="session", params=["native"])
+def backend_flags(request):
+    """The API's tests run once on each backend."""
+    return [f"--backend={request.param}", "--device=cpu"]

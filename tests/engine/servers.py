@@ -30,6 +30,7 @@ class Server:
     process: subprocess.Popen
     url: str
     client: openai.OpenAI
+    log: Path
 
     def fetch(self, path, body=None):
         try:
@@ -46,7 +47,7 @@ class Server:
         (value,) = (
             sample.value
             for sample in self.samples()
-            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+            if sample.name in (name, f"vllm:{name}") and labels.items() <= sample.labels.items()
         )
         return value
 
@@ -65,7 +66,7 @@ def serving(model, *flags, command=COMMAND, env=None):
         try:
             url = wait_for(address, seconds=400)[1]
             with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120) as client:
-                yield Server(process, url, client)
+                yield Server(process, url, client, Path(log.name))
         finally:
             process.kill()
             process.wait()

@@ -12,6 +12,15 @@ from modelfleet_engine.cli import main
 NativeBackend.step = lambda self, chunks: 1 / 0
 main()
 """
+STUCK_BACKEND = """
+import time
+from modelfleet_engine.backends.native.backend import NativeBackend
+from modelfleet_engine.cli import main
+from modelfleet_engine.server import engine
+NativeBackend.step = lambda self, chunks: time.sleep(600)
+engine.STUCK_STEP_SECONDS = 0.1
+main()
+"""
 
 
 def test_sigterm_lets_running_and_queued_requests_finish(tiny_llama):
@@ -46,3 +55,10 @@ def test_a_dead_model_loop_fails_its_requests_and_the_process(tiny_llama):
         with pytest.raises(openai.InternalServerError, match="model loop failed"):
             server.client.completions.create(model="test", prompt="a")
         assert server.process.wait(60) == 1
+
+
+def test_a_stuck_model_loop_fails_the_health_check(tiny_llama):
+    with serving(tiny_llama, command=[sys.executable, "-c", STUCK_BACKEND]) as server:
+        assert server.fetch("/health")[0] == 200
+        with start_stream(server):
+            wait_for(lambda: server.fetch("/health")[0] == 503)

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from modelfleet_engine.model.sampling import sample
+from modelfleet_engine.model.sampling import sample, sample_chunks, uniform_draw
 from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.step import Chunk, History
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
 
@@ -19,6 +20,7 @@ LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
         ({"temperature": 1, "top_p": 0.6}, [0, 4, 0, 3]),
         ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
         ({"temperature": 1, "top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
+        ({"temperature": 1, "min_p": 0.6}, [0, 4, 0, 3]),
     ],
 )
 def test_tokens_follow_the_requested_distribution(options, weights):
@@ -31,3 +33,40 @@ def test_tokens_follow_the_requested_distribution(options, weights):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_logits_that_are_not_numbers_give_no_token(value):
     assert sample(np.array([0, value], np.float32), Sampling(), 0) is None
+
+
+@pytest.mark.parametrize("top_p", [1, 0.99, 0.5])
+def test_a_large_vocabulary_is_drawn_from_as_a_plain_sort_and_sum_would(top_p):
+    logits = np.random.default_rng(0).normal(0, 3, 5000).astype(np.float32)
+    shares = np.exp(logits.astype(float)) / np.exp(logits.astype(float)).sum()
+    order = np.argsort(-shares)
+    shares[order[shares[order].cumsum() - shares[order] >= top_p]] = 0
+    mass = shares.cumsum() / shares.sum()
+    picked = [sample(logits, Sampling(temperature=1, top_p=top_p), position) for position in range(300)]
+    assert picked == [mass.searchsorted(uniform_draw(0, position)) for position in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("options", "fields", "expected"),
+    [
+        ({}, {"allowed": bytes([0b0101])}, [2]),
+        ({}, {"allowed": bytes([0])}, []),
+        ({"logit_bias": ((0, 1.5),)}, {}, [0]),
+        ({"presence_penalty": 0.2}, {"history": History([1, 1], 0)}, [1]),
+        ({"frequency_penalty": 0.2}, {"history": History([1, 1], 0)}, [3]),
+        ({"frequency_penalty": 2}, {"history": History([1, 1], 2)}, [1]),
+        ({"repetition_penalty": 2}, {"history": History([1, 3], 2)}, [2]),
+    ],
+)
+def test_masks_bias_and_penalties_steer_the_pick_but_not_its_logprob(options, fields, expected):
+    (result,) = sample_chunks(LOGITS[None], [Chunk([0], 0, (0,), Sampling(logprobs=1, **options), **fields)])
+    assert result.token_ids == expected
+    assert [item.chosen for item in result.logprobs] == pytest.approx(LOGITS[expected])
+    assert all(item.top == [(1, pytest.approx(LOGITS[1]))] for item in result.logprobs)
+
+
+@pytest.mark.parametrize(("draft", "expected"), [([1, 1], [1, 1, 1]), ([1, 2], [1, 1]), ([2, 1], [1])])
+def test_guesses_hold_up_to_the_first_wrong_one(draft, expected):
+    chunks = [Chunk([0, *draft], 0, (0,), Sampling(), 2), Chunk([0], 0, (1,), Sampling())]
+    logits = np.stack([LOGITS] * 3 + [LOGITS[::-1]])
+    assert [result.token_ids for result in sample_chunks(logits, chunks)] == [expected, [2]]

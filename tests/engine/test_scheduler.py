@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelfleet_engine.footprint import PAGE_TOKENS
+from modelfleet_engine.scheduling.drafting import BlankDrafter, NgramDrafter
 from modelfleet_engine.scheduling.request import Request
 from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
 from modelfleet_engine.scheduling.step import Sampled
@@ -52,45 +53,126 @@ def test_a_request_that_could_never_finish_is_refused():
         scheduler_with([30], pages=2)
 
 
-arrivals = st.tuples(st.just("add"), st.integers(1, 40), st.integers(1, 24))
-aborts = st.tuples(st.just("abort"), st.integers(0, 20), st.just(0))
-pauses = st.tuples(st.just("run"), st.integers(1, 8), st.just(0))
+def run(scheduler, token_ids, **options):
+    scheduler.add(request := Request(token_ids=list(token_ids), max_tokens=1, **options))
+    while scheduler.has_work:
+        step(scheduler)
+    return request.cached_tokens
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    scheduler = Scheduler(Limits(max_num_seqs=4, max_num_batched_tokens=64, kv_pages=6), prefix_caching=True)
+    first, second, third = ([token] * 33 for token in (1, 2, 3))
+    assert [run(scheduler, prompt) for prompt in (first, second, first, third)] == [0, 0, 32, 0]
+    assert [run(scheduler, prompt) for prompt in (first, second)] == [32, 16]
+
+
+def test_a_hit_needs_the_same_salt_and_the_same_tokens_before_it():
+    scheduler = Scheduler(Limits(max_num_seqs=4, max_num_batched_tokens=64, kv_pages=50), prefix_caching=True)
+    run(scheduler, range(48))
+    assert run(scheduler, range(48)) == 32, "the last token must be computed"
+    assert run(scheduler, range(49), cache_salt="other") == 0
+    assert run(scheduler, [7, *range(1, 49)]) == 0
+    assert run(scheduler, range(16, 49)) == 0
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "guess"),
+    [
+        ([1, 2, 3, 4], []),
+        ([1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3], [4, 5, 6, 7]),
+        ([1, 2, 3, 4, 5, 6, 7, 8, 1, 2], [3, 4]),
+        ([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], [4, 9, 2, 3]),
+        ([1, 2, 1, 2, 1], [2, 1, 2, 1]),
+        ([5, 5], []),
+        ([5, 5, 5], [5, 5]),
+    ],
+    ids=["nothing", "full match", "short match", "longest wins", "loop", "too short", "run"],
+)
+def test_ngram_guesses_follow_the_best_earlier_match(token_ids, guess):
+    assert list(NgramDrafter(4, 2, 3).propose(Request(token_ids=token_ids, max_tokens=9), 9)) == guess
+
+
+def next_token(token_ids):
+    """A model with a short memory, so that it repeats itself."""
+    return (sum(token_ids[-2:]) + len(token_ids) // 24) % 3 + (token_ids[-3:] == (2, 2, 2))
+
+
+def alone(request):
+    token_ids = tuple(request.token_ids[: request.prompt_tokens])
+    for _ in range(request.max_tokens):
+        token_ids += (next_token(token_ids),)
+        if token_ids[-1] in request.stop_token_ids:
+            break
+    return list(token_ids)
+
+
+arrivals = st.tuples(
+    st.just("add"), st.integers(1, 60), st.integers(1, 36), st.integers(0, 2), st.sampled_from("aab")
+)
+aborts = st.tuples(st.just("abort"), st.integers(0, 20))
+pauses = st.tuples(st.just("run"), st.integers(1, 8))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     limits=st.builds(
         Limits,
         max_num_seqs=st.integers(1, 6),
         max_num_batched_tokens=st.integers(1, 48),
-        kv_pages=st.integers(4, 10),
+        kv_pages=st.integers(6, 12),
     ),
-    events=st.lists(st.one_of(arrivals, aborts, pauses), min_size=8, max_size=30),
+    prefix_caching=st.booleans(),
+    drafter=st.sampled_from([lambda: None, lambda: NgramDrafter(20, 1, 2), lambda: BlankDrafter(3)]),
+    events=st.lists(st.one_of(arrivals, arrivals, aborts, pauses), min_size=8, max_size=30),
 )
-def test_every_request_ends_within_limits_and_reads_only_its_own_cache(limits, events):
-    scheduler, requests, aborted, cache = Scheduler(limits), [], set(), {}
+def test_every_request_ends_within_limits_and_reads_only_its_own_prefix(
+    limits, prefix_caching, drafter, events
+):
+    scheduler = Scheduler(limits, prefix_caching=prefix_caching, drafter=drafter())
+    requests, aborted, cache = [], set(), {}
 
-    def slot(chunk, position):
-        return chunk.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+    def compute(request, chunk):
+        """Each slot holds all that its keys would depend on, so a stale or foreign one shows."""
+        token_ids = (*request.token_ids[: chunk.start_position], *chunk.token_ids)
+        for position in range(chunk.end_position):
+            page, content = (
+                chunk.pages[position // PAGE_TOKENS],
+                (request.cache_salt, token_ids[: position + 1]),
+            )
+            if position >= chunk.start_position:
+                assert sum(page in other.pages for other in scheduler.running) == 1
+                cache[page, position % PAGE_TOKENS] = content
+            assert cache[page, position % PAGE_TOKENS] == content
+        picked = []
+        for end in range(len(token_ids) - chunk.draft_tokens, len(token_ids) + 1):
+            picked.append(next_token(token_ids[:end]))
+            if token_ids[end : end + 1] != (picked[-1],):
+                break
+        return Sampled(picked)
 
     def checked_step():
         plan = scheduler.plan()
         assert 0 < len(plan.chunks) <= limits.max_num_seqs
+        assert all(chunk.token_ids for chunk in plan.chunks)
         assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= limits.max_num_batched_tokens
-        held = [page for request in requests for page in request.pages]
-        assert len(held) == len(set(held)) == limits.kv_pages - scheduler.pages.free_pages
+        held = {page for request in requests for page in request.pages}
+        assert len(held) == limits.kv_pages - scheduler.pages.free_pages
+        assert held <= set(range(limits.kv_pages))
         order = [requests.index(request) for request in (*scheduler.running, *scheduler.waiting)]
         assert order == sorted(order)
-        for request, chunk in zip(plan.requests, plan.chunks, strict=True):
-            assert chunk.token_ids
-            for position in range(chunk.start_position, chunk.end_position):
-                cache[slot(chunk, position)] = (request, position)
-            assert all(cache[slot(chunk, at)] == (request, at) for at in range(chunk.end_position))
-        scheduler.account(plan, [Sampled([1]) for chunk in plan.chunks if chunk.sampling])
+        results = [compute(*pair) for pair in zip(plan.requests, plan.chunks, strict=True)]
+        scheduler.account(plan, [r for r, chunk in zip(results, plan.chunks, strict=True) if chunk.sampling])
 
-    for kind, number, max_tokens in events:
+    for kind, number, *details in events:
         if kind == "add":
-            requests.append(Request(token_ids=[0] * number, max_tokens=max_tokens))
+            max_tokens, token, salt = details
+            prompt = ([0] * 20 + [token] * 40)[:number]
+            requests.append(
+                Request(
+                    token_ids=prompt, max_tokens=max_tokens, cache_salt=salt, stop_token_ids=frozenset({3})
+                )
+            )
             scheduler.add(requests[-1])
         elif kind == "abort" and requests:
             aborted.add(request := requests[number % len(requests)])
@@ -106,4 +188,4 @@ def test_every_request_ends_within_limits_and_reads_only_its_own_cache(limits, e
             checked_step()
     assert not scheduler.has_work
     assert scheduler.load.kv_usage == 0
-    assert all(request.output_tokens == request.max_tokens for request in set(requests) - aborted)
+    assert all(request.token_ids == alone(request) for request in set(requests) - aborted)

@@ -35,6 +35,8 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 class ChatTemplate:
     def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
+        self.text = text
+        self._reserved = {"messages", "tools", "add_generation_prompt", *special_tokens}
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
@@ -49,10 +51,19 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise StartupError(f"The model's chat template does not compile: {error}") from error
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The prompt, with its special tokens already written out."""
+        if taken := sorted(self._reserved.intersection(variables or ())):
+            raise RequestError(f"chat_template_kwargs can't set {taken[0]}.", param="chat_template_kwargs")
+        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+            return self._template.render({"documents": None, **(variables or {}), **given})
         except Exception as error:  # A template can raise anything.
             raise RequestError(f"The model's chat template failed: {error}", param="messages") from error

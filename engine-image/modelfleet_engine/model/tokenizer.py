@@ -1,6 +1,8 @@
 """Text to tokens and back."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -10,23 +12,38 @@ from modelfleet_engine.model.chat_template import ChatTemplate
 from modelfleet_engine.model.config import eos_token_ids
 from modelfleet_engine.model.source import ModelSource
 
+# Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
 
 class Tokenizer:
     def __init__(self, source: ModelSource) -> None:
-        path = source.require("tokenizer.json")
+        self.path = source.require("tokenizer.json")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(self.path))
         except Exception as error:  # The library raises nothing narrower.
             raise StartupError(f"Can't read tokenizer.json of {source.name}: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         config = source.read_json("tokenizer_config.json")
         special_tokens = _special_tokens(config)
-        template = _template_text(source, config)
-        self._template = ChatTemplate(template, special_tokens) if template else None
+        texts = _template_texts(source, config)
+        self.template = ChatTemplate(texts["default"], special_tokens) if "default" in texts else None
+        self.tool_template = (
+            ChatTemplate(texts["tool_use"], special_tokens) if "tool_use" in texts else self.template
+        )
         self.eos_token_ids = eos_token_ids(source.read_json("generation_config.json"))
-        if (eos := self._tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
+        if (eos := self.token_id(special_tokens.get("eos_token", ""))) is not None:
             self.eos_token_ids |= {eos}
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._tokenizer.token_to_id(token)
+        return token_id
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -37,14 +54,25 @@ class Tokenizer:
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """The prompt, with its special tokens already written out."""
-        if self._template is None:
-            raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
-        return self._template.render(messages)
-
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=True))
+        """Special tokens are written out. Ids that only pad the model's vocabulary have no text."""
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """One token's text, which may be part of a character."""
+        token: str = self._tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return token.encode()
+        if self._is_byte_level and all(letter in _BYTE_OF_LETTER for letter in token):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte[1])
+        return token.replace("▁", " ").encode()
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        decoder = self._tokenizer.decoder
+        return decoder is not None and decoder.decode(["a", "Ġb"]) == "a b"
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
@@ -56,10 +84,13 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {key: value for key, value in named.items() if isinstance(value, str)}
 
 
-def _template_text(source: ModelSource, config: Mapping[str, Any]) -> str | None:
+def _template_texts(source: ModelSource, config: Mapping[str, Any]) -> dict[str, str]:
     if path := source.find("chat_template.jinja"):
-        return path.read_text(encoding="utf-8", errors="replace")
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        template = next((item.get("template") for item in template if item.get("name") == "default"), None)
-    return template if isinstance(template, str) else None
+        return {"default": path.read_text(encoding="utf-8", errors="replace")}
+    value = config.get("chat_template")
+    entries = value if isinstance(value, list) else [{"name": "default", "template": value}]
+    return {
+        str(entry.get("name")): entry["template"]
+        for entry in entries
+        if isinstance(entry, dict) and isinstance(entry.get("template"), str) and entry["template"]
+    }

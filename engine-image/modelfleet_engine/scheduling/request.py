@@ -36,8 +36,8 @@ class Sampling:
 class Grammar(Protocol):
     """Follows one request's output, and says what may come next."""
 
-    def allowed(self) -> bytes:
-        """A mask in the form of `Chunk.allowed`."""
+    def allowed(self) -> bytes | None:
+        """A mask in the form of `Chunk.allowed`, or None if any token may come."""
 
     def accept(self, token_id: int) -> bool:
         """False if the grammar can't go on."""
@@ -52,8 +52,8 @@ class Request:
     min_tokens: int = 0  # No stop token is picked before this many.
     stop_token_ids: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
-    grammar: Grammar | None = None
     cache_salt: str = ""  # Requests share cached pages only if they share this.
+    grammar: Grammar | None = field(default=None, init=False)
     prompt_tokens: int = field(init=False)
     cached_tokens: int | None = field(default=None, init=False)  # Its hit when it was first admitted.
     computed_tokens: int = field(default=0, init=False)  # Those whose keys and values are in `pages`.
@@ -64,7 +64,10 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.token_ids)
-        self.is_steered = bool(self.sampling.has_penalties or self.grammar or self.min_tokens)
+        self.is_steered = bool(self.sampling.has_penalties or self.min_tokens)
+
+    def follow(self, grammar: Grammar) -> None:
+        self.grammar, self.is_steered = grammar, True
 
     @property
     def output_tokens(self) -> int:

@@ -1,11 +1,12 @@
 """The HTTP routes."""
 
 import asyncio
-import json
 import logging
+import re
+import secrets
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -13,15 +14,18 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from modelfleet_engine.errors import RequestError
-from modelfleet_engine.server.engine import Engine, Generation
-from modelfleet_engine.server.parameters import parse_parameters
-from modelfleet_engine.server.prompts import build_request
-from modelfleet_engine.server.replies import Json, Reply, error_body, usage
-from modelfleet_engine.server.text_stream import TextStream
+from modelfleet_engine.server.body import Bodies
+from modelfleet_engine.server.engine import Answer, Engine, Generation
+from modelfleet_engine.server.fields import Json
+from modelfleet_engine.server.grammar import Grammars
+from modelfleet_engine.server.prompts import Order, check_model, prepare
+from modelfleet_engine.server.replies import Reply, error_body, event, usage
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 4 << 20
+_REQUEST_ID = "X-Request-Id"
+# A client that takes nothing for this long would otherwise keep its place in the queue for ever.
+STALLED_CLIENT_SECONDS = 120
 
 
 class Api:
@@ -29,15 +33,20 @@ class Api:
         self._engine = engine
         self._model = engine.model
         self._created = int(time.time())
+        self._bodies = Bodies(self._model.max_model_len)
+        self._grammars = Grammars(self._model)
         # One thread keeps requests in order, and bounds the memory that tokenising takes.
         self._tokenizing = ThreadPoolExecutor(1, "tokenizer")
+        # A hard schema can take a second, which requests without one should not wait for.
+        self._compiling = ThreadPoolExecutor(1, "grammar")
         self._is_draining = False
         self._in_flight = 0
         self._idle = asyncio.Event()
         self._idle.set()
 
     def application(self) -> web.Application:
-        application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_openai_errors])
+        application = web.Application(middlewares=[_openai_errors])
+        application.on_response_prepare.append(_echo_request_id)
         application.add_routes(
             [
                 web.get("/health", self._health),
@@ -56,15 +65,9 @@ class Api:
         await self._idle.wait()
 
     def _check_available(self) -> None:
-        if self._engine.failure.done():
-            raise RequestError("The model loop failed. See the server's log.", status=503)
+        self._engine.check_health()
         if self._is_draining:
             raise RequestError("The server is shutting down. Try again.", status=503)
-
-    def _check_model(self, name: str | None) -> None:
-        if name is not None and name != self._model.name:
-            message = f"The model {name[:200]!r} does not exist. This server has {self._model.name!r}."
-            raise RequestError(message, param="model", status=404, code="model_not_found")
 
     async def _health(self, _: web.Request) -> web.Response:
         self._check_available()
@@ -78,7 +81,7 @@ class Api:
         return web.json_response({"object": "list", "data": [self._model_card()]})
 
     async def _one_model(self, http_request: web.Request) -> web.Response:
-        self._check_model(http_request.match_info["name"])
+        check_model(http_request.match_info["name"], self._model)
         return web.json_response(self._model_card())
 
     def _model_card(self) -> Json:
@@ -92,6 +95,10 @@ class Api:
 
     async def _complete(self, http_request: web.Request, *, is_chat: bool) -> web.StreamResponse:
         self._check_available()
+        # Shedding comes before the body is read, so that overload costs next to nothing.
+        if self._in_flight >= self._engine.max_requests:
+            raise self._engine.shed("max_num_queued_reqs")
+        self._engine.check_room(1)
         self._in_flight += 1
         self._idle.clear()
         try:
@@ -103,59 +110,91 @@ class Api:
 
     async def _answer(self, http_request: web.Request, *, is_chat: bool) -> web.StreamResponse:
         arrival_seconds = time.monotonic()
-        parameters = parse_parameters(await _read_json(http_request), is_chat=is_chat)
-        self._check_model(parameters.model)
-        request = await asyncio.wrap_future(self._tokenizing.submit(build_request, parameters, self._model))
-        # A completion continues its prompt's text. A chat message starts afresh.
-        text = TextStream(self._model.tokenizer.decode, [] if is_chat else request.token_ids, parameters.stop)
-        reply = Reply(self._model.name, is_chat=is_chat)
-        with self._engine.generate(request, text, arrival_seconds) as generation:
-            if parameters.stream:
-                return await _stream(http_request, generation, reply, include_usage=parameters.include_usage)
-            pieces = [piece async for piece in generation.pieces()]
-        whole = "".join(piece.text for piece in pieces)
-        return web.json_response(reply.whole(whole, pieces[-1].finish_reason, _usage(generation)))
+        order = await self._read_order(http_request, is_chat=is_chat)
+        reply = Reply(self._model, order, is_chat=is_chat)
+        generations: list[Generation] = []
+        try:
+            with self._engine.generate(order, arrival_seconds) as answer:
+                generations += answer.generations
+                if order.streaming:
+                    return await _stream(http_request, answer, reply, order.streaming.include_usage)
+                pieces = [piece async for batch in answer.batches() for piece in batch]
+            return web.Response(text=reply.whole(pieces), content_type="application/json")
+        finally:
+            if generations:
+                _log_end(http_request, order, generations)
 
-
-def _usage(generation: Generation) -> Json:
-    return usage(generation.request.prompt_tokens, generation.output_tokens)
-
-
-async def _read_json(http_request: web.Request) -> object:
-    try:
-        return json.loads(await http_request.read())
-    except web.HTTPRequestEntityTooLarge as error:
-        raise RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", status=413) from error
-    except RecursionError as error:
-        raise RequestError("The body's JSON is nested too deeply.") from error
-    except (ValueError, web.RequestPayloadError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}") from error
+    async def _read_order(self, http_request: web.Request, *, is_chat: bool) -> Order:
+        async with self._bodies.read(http_request) as body:
+            order = await asyncio.wrap_future(
+                self._tokenizing.submit(prepare, body, self._model, is_chat=is_chat)
+            )
+            if order.rules:
+                compiled = self._compiling.submit(self._grammars.compile, order.rules, len(order.choices))
+                for choice, guide in zip(order.choices, await asyncio.wrap_future(compiled), strict=True):
+                    choice.request.follow(guide)
+        return order
 
 
 async def _stream(
-    http_request: web.Request, generation: Generation, reply: Reply, *, include_usage: bool
+    http_request: web.Request, answer: Answer, reply: Reply, include_usage: bool
 ) -> web.StreamResponse:
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
     )
 
-    async def send(event: Json) -> None:
-        await response.write(f"data: {json.dumps(event)}\n\n".encode())
+    async def send(text: str, *, is_last: bool = False) -> None:
+        async with asyncio.timeout(STALLED_CLIENT_SECONDS):
+            await (response.write_eof if is_last else response.write)(text.encode())
 
-    with suppress(ConnectionError):
+    try:
         await response.prepare(http_request)
+        ending = ""
         try:
-            async for piece in generation.pieces():
-                await send(reply.chunk(piece.text, piece.finish_reason))
+            async for pieces in answer.batches():
+                events = "".join(map(reply.piece_event, pieces))
+                if answer.unfinished:
+                    await send(events)
+                else:
+                    ending += events
+            ending += f"{reply.usage_event() if include_usage else ''}data: [DONE]\n\n"
         except RequestError as error:
             # With no [DONE], even a client that skips this event can tell that the answer is cut short.
-            await send(error_body(error))
-        else:
-            if include_usage:
-                await send(reply.usage_chunk(_usage(generation)))
-            await response.write(b"data: [DONE]\n\n")
-        await response.write_eof()
+            ending += event(error_body(error))
+        await send(ending, is_last=True)
+    except (ConnectionError, TimeoutError):
+        if http_request.transport:
+            http_request.transport.abort()
     return response
+
+
+def _request_id(request: web.Request) -> str:
+    """The client's, if it is fit for a log line and a header."""
+    if _REQUEST_ID not in request:
+        given = request.headers.get(_REQUEST_ID, "")
+        request[_REQUEST_ID] = given if re.fullmatch("[!-~]{1,128}", given) else secrets.token_hex(16)
+    return str(request[_REQUEST_ID])
+
+
+async def _echo_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[_REQUEST_ID] = _request_id(request)
+
+
+def _log_end(request: web.Request, order: Order, generations: Sequence[Generation]) -> None:
+    times = max((generation.times for generation in generations), key=lambda times: times.end)
+    counts = usage(order)
+    log.info(
+        "request_id=%s finish=%s prompt_tokens=%d cached_tokens=%d output_tokens=%d "
+        "queue_seconds=%.3f prefill_seconds=%.3f decode_seconds=%.3f",
+        _request_id(request),
+        ",".join(sorted({str(generation.finish_reason) for generation in generations})),
+        counts["prompt_tokens"],
+        counts["prompt_tokens_details"]["cached_tokens"],
+        counts["completion_tokens"],
+        times.queue_seconds,
+        times.prefill_seconds,
+        times.decode_seconds,
+    )
 
 
 @web.middleware
@@ -163,13 +202,23 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
     try:
         return await handler(request)
     except RequestError as error:
-        refusal = error
+        return _refusal(request, error)
     except web.HTTPError as error:
-        refusal = RequestError(f"{error.reason}: {request.method} {request.path}", status=error.status)
+        message = f"{error.reason}: {request.method} {request.path[:200]}"
+        return _refusal(request, RequestError(message, status=error.status))
     except Exception:
-        log.exception("%s %s failed", request.method, request.path)
-        refusal = RequestError("The request failed. See the server's log.", status=500)
-    response = web.json_response(error_body(refusal), status=refusal.status)
-    if refusal.status == 503:
+        log.exception("request_id=%s failed", _request_id(request))
+        return _refusal(request, RequestError("The request failed. See the server's log.", status=500))
+
+
+def _refusal(request: web.Request, error: RequestError) -> web.Response:
+    if request.method == "POST":  # The message is left out: it may quote the request.
+        log.info("request_id=%s status=%d", _request_id(request), error.status)
+    response = web.json_response(error_body(error), status=error.status)
+    if error.retry_after_seconds:
+        response.headers["Retry-After"] = str(error.retry_after_seconds)
+    if error.status == 503:
         response.force_close()  # A retry on this connection would only come back here.
+    # A future holds the error, whose frames hold the future and the body: a cycle.
+    error.__traceback__ = None
     return response

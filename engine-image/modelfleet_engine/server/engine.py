@@ -1,47 +1,59 @@
-"""The model loop as the event loop sees it: a request goes in and pieces of text come out."""
+"""The model loop as the event loop sees it: an order goes in and pieces of text come out."""
 
 import asyncio
+import logging
+import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from modelfleet_engine.errors import RequestError
+from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.model_loop import ModelLoop, StepReport
 from modelfleet_engine.scheduling.request import FinishReason, Request
-from modelfleet_engine.scheduling.scheduler import Limits, Load, Scheduler
-from modelfleet_engine.scheduling.step import Output
-from modelfleet_engine.server.metrics import Metrics
-from modelfleet_engine.server.text_stream import TextStream
+from modelfleet_engine.server.choice import Choice, Piece
+from modelfleet_engine.server.grammar import Guide
+from modelfleet_engine.server.metrics import Metrics, Times
+from modelfleet_engine.server.prompts import Order
 from modelfleet_engine.settings import Settings
 
+log = logging.getLogger(__name__)
+
+STUCK_STEP_SECONDS = 300
 _LAST_STEP_SECONDS = 5
+_LONGEST_RETRY_SECONDS = 30
 
 
-@dataclass(frozen=True)
-class Piece:
-    text: str
-    finish_reason: FinishReason | None
+class Answer:
+    """The pieces of one order's choices, in the order that they were made."""
+
+    def __init__(self, order: Order, arrival_seconds: float) -> None:
+        self.generations = [Generation(self, choice, Times(arrival_seconds)) for choice in order.choices]
+        self.unfinished = len(self.generations)
+        self.error: RequestError | None = None
+        self.ready: list[Piece] = []
+        self.changed = asyncio.Event()
+
+    async def batches(self) -> AsyncIterator[list[Piece]]:
+        while self.ready or (self.unfinished and not self.error):
+            if self.ready:
+                pieces, self.ready = self.ready, []
+                yield pieces
+            else:
+                self.changed.clear()
+                await self.changed.wait()
+        if self.error:
+            raise self.error
 
 
-@dataclass
+@dataclass(slots=True)
 class Generation:
-    request: Request
-    text: TextStream
-    arrival_seconds: float
-    last_token_seconds: float = 0
-    output_tokens: int = 0  # The request's own count runs ahead, on the model loop's thread.
-    ready: asyncio.Queue[Piece | RequestError] = field(default_factory=asyncio.Queue)
-
-    async def pieces(self) -> AsyncIterator[Piece]:
-        while True:
-            piece = await self.ready.get()
-            if isinstance(piece, RequestError):
-                raise piece
-            yield piece
-            if piece.finish_reason:
-                return
+    answer: Answer
+    choice: Choice
+    times: Times
+    finish_reason: FinishReason | None = None
 
 
 class Engine:
@@ -49,96 +61,154 @@ class Engine:
 
     def __init__(self, model: LoadedModel, settings: Settings) -> None:
         self.model = model
-        self.failure: asyncio.Future[Exception] = asyncio.Future()
+        self.failure: asyncio.Future[BaseException] = asyncio.Future()
+        self.max_requests = settings.max_num_queued_reqs or max(256, 4 * settings.max_num_seqs)
+        kv_tokens = model.backend.kv_pages * PAGE_TOKENS
+        self._max_queued_tokens = settings.max_num_queued_tokens or max(1 << 19, 4 * kv_tokens)
+        self._queued_tokens = 0  # Of the prompts that have had no first token.
         self._refusal: RequestError | None = None
         self._generations: dict[Request, Generation] = {}
-        limits = Limits(
-            max_num_seqs=settings.max_num_seqs,
-            max_num_batched_tokens=settings.max_num_batched_tokens,
-            kv_pages=model.backend.kv_pages,
-        )
         post = asyncio.get_running_loop().call_soon_threadsafe
         self._loop = ModelLoop(
-            Scheduler(limits),
+            model.scheduler,
             model.backend,
-            on_step=lambda report: post(self._deliver, report),
+            on_steps=lambda reports: post(self._deliver, reports),
             on_failure=lambda error: post(self._break_down, error),
         )
-        self.metrics = Metrics(model, self.load)
+        self.metrics = Metrics(model, settings, lambda: self._loop.load)
         self._loop.start()
 
-    def load(self) -> Load:
-        # Arrivals reach the scheduler only between steps, and a step can take seconds.
-        load = self._loop.load
-        return load._replace(waiting=max(0, len(self._generations) - load.running))
+    def check_health(self) -> None:
+        if self.failure.done():
+            raise RequestError("The model loop failed. See the server's log.", status=503)
+        if self._loop.step_age_seconds > STUCK_STEP_SECONDS:
+            raise RequestError(f"The model loop has been stuck for {STUCK_STEP_SECONDS} seconds.", status=503)
+
+    def check_room(self, requests: int) -> None:
+        if len(self._generations) + requests > self.max_requests:
+            raise self.shed("max_num_queued_reqs")
+        if self._queued_tokens >= self._max_queued_tokens:
+            raise self.shed("max_num_queued_tokens")
+
+    def shed(self, limit: str) -> RequestError:
+        """The client is told to wait as long as the head of the queue has."""
+        self.metrics.record_rejection(limit)
+        now = time.monotonic()
+        since = next((g.times.arrival for g in self._generations.values() if not g.times.admission), now)
+        return RequestError(
+            f"The queue is at its limit, --{limit.replace('_', '-')}. Try again.",
+            status=429,
+            code="queue_full",
+            retry_after_seconds=min(max(1, math.ceil(now - since)), _LONGEST_RETRY_SECONDS),
+        )
 
     @contextmanager
-    def generate(self, request: Request, text: TextStream, arrival_seconds: float) -> Iterator[Generation]:
-        """Leaving the block early, as when the client goes away, aborts the request."""
+    def generate(self, order: Order, arrival_seconds: float) -> Iterator[Answer]:
+        """Leaving the block early, as when the client goes away, aborts what is unfinished."""
         if self._refusal:
-            raise self._refusal
-        generation = self._generations[request] = Generation(request, text, arrival_seconds)
-        self._loop.add(request)
+            raise _copy(self._refusal)
+        if len(order.choices) > self.max_requests:
+            raise RequestError(f"This server takes at most {self.max_requests} choices at once.", param="n")
+        self.check_room(len(order.choices))
+        answer = Answer(order, arrival_seconds)
+        for generation in answer.generations:
+            self._generations[generation.choice.request] = generation
+            self._queued_tokens += generation.choice.request.prompt_tokens
+        self._loop.add([choice.request for choice in order.choices])
         try:
-            yield generation
+            yield answer
         finally:
-            if request in self._generations:
-                self._loop.abort(request)
-                self._end(generation, "abort")
+            for generation in answer.generations:
+                if not generation.finish_reason:
+                    self._loop.abort(generation.choice.request)
+                    self._end(generation, "abort")
+            # They point at each other, and a long prompt should not wait for the cycle collector.
+            answer.generations.clear()
 
     async def stop(self) -> None:
         """Fails whatever is still unfinished."""
         self._refuse_all(RequestError("The server shut down before this request finished.", status=503))
         await asyncio.to_thread(self._loop.stop, _LAST_STEP_SECONDS)
 
-    def _deliver(self, report: StepReport) -> None:
-        self.metrics.record_step(report.plan)
-        for output in report.outputs:
-            if generation := self._generations.get(output.request):
-                self._advance(generation, output)
+    def _deliver(self, reports: list[StepReport]) -> None:
+        for report in reports:
+            self.metrics.record_step(report)
+            for request in report.plan.admitted:
+                if (generation := self._generations.get(request)) and not generation.times.admission:
+                    generation.times.admission = report.start_seconds
+                    self.metrics.record_admission(request)
+            for request, token_ids, logprobs, reason in report.outputs:
+                if not (generation := self._generations.get(request)):
+                    continue
+                if reason == "error":
+                    self._fail(generation, _why_it_failed(request))
+                    continue
+                self._time_tokens(generation, report.end_seconds)
+                try:
+                    for index, token_id in enumerate(token_ids):
+                        last_reason = reason if index == len(token_ids) - 1 else None
+                        piece = generation.choice.add(
+                            token_id, logprobs[index] if logprobs else None, last_reason
+                        )
+                        if piece and self._send(generation, piece):
+                            break
+                except Exception:
+                    log.exception("A request's output could not be turned into text")
+                    self._fail(
+                        generation, RequestError("The request failed. See the server's log.", status=500)
+                    )
 
-    def _advance(self, generation: Generation, output: Output) -> None:
-        if not output.token_ids:
-            self._fail(generation, RequestError("The model's output was not a number.", status=500))
-            return
-        self._count_token(generation)
-        reason = output.finish_reason
-        text = "" if reason == "stop" else generation.text.push(output.token_ids[0])
-        if reason:
-            text += generation.text.flush()
-        if generation.text.is_stopped:
-            self._loop.abort(output.request)
-            reason = "stop"
-        if text or reason:
-            generation.ready.put_nowait(Piece(text, reason))
-        if reason:
-            self._end(generation, reason)
+    def _send(self, generation: Generation, piece: Piece) -> bool:
+        """True if that was its last piece."""
+        generation.answer.ready.append(piece)
+        generation.answer.changed.set()
+        if piece.finish_reason:
+            self._loop.abort(generation.choice.request)  # A stop string ends it before the scheduler would.
+            self._end(generation, "length" if piece.finish_reason == "length" else "stop")
+        return bool(piece.finish_reason)
 
-    def _count_token(self, generation: Generation) -> None:
-        now = time.monotonic()
-        if generation.output_tokens == 0:
-            self.metrics.record_first_token(
-                generation.request.prompt_tokens, now - generation.arrival_seconds
-            )
+    def _time_tokens(self, generation: Generation, now: float) -> None:
+        times = generation.times
+        if times.first_token:
+            self.metrics.record_gap(now - times.last_token)
         else:
-            self.metrics.record_next_token(now - generation.last_token_seconds)
-        generation.last_token_seconds = now
-        generation.output_tokens += 1
+            times.first_token = now
+            self._queued_tokens -= generation.choice.request.prompt_tokens
+            self.metrics.record_first_token(generation.choice.request, now - times.arrival)
+        times.last_token = now
 
     def _end(self, generation: Generation, reason: FinishReason) -> None:
-        del self._generations[generation.request]
-        seconds = time.monotonic() - generation.arrival_seconds
-        self.metrics.record_end(reason, generation.request.prompt_tokens, generation.output_tokens, seconds)
+        choice = generation.choice
+        del self._generations[choice.request]
+        if not generation.times.first_token:
+            self._queued_tokens -= choice.request.prompt_tokens
+        generation.finish_reason = reason
+        generation.times.end = time.monotonic()
+        generation.answer.unfinished -= 1
+        self.metrics.record_end(reason, choice.request, choice.output_tokens, generation.times)
 
     def _fail(self, generation: Generation, error: RequestError) -> None:
-        generation.ready.put_nowait(error)
+        generation.answer.error = error
+        generation.answer.changed.set()
+        self._loop.abort(generation.choice.request)
         self._end(generation, "error")
 
     def _refuse_all(self, error: RequestError) -> None:
         self._refusal = error
         for generation in list(self._generations.values()):
-            self._fail(generation, error)
+            self._fail(generation, _copy(error))
 
-    def _break_down(self, error: Exception) -> None:
+    def _break_down(self, error: BaseException) -> None:
         self._refuse_all(RequestError("The model loop failed. See the server's log.", status=500))
         self.failure.set_result(error)
+
+
+def _copy(error: RequestError) -> RequestError:
+    """An exception that is raised again keeps every frame that it has passed through."""
+    return RequestError(str(error), status=error.status)
+
+
+def _why_it_failed(request: Request) -> RequestError:
+    if isinstance(request.grammar, Guide) and request.grammar.failure:
+        return RequestError(f"The schema could not be followed: {request.grammar.failure}")
+    return RequestError("The model's output was not a number.", status=500)

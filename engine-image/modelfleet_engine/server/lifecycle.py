@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _LAST_WRITES_SECONDS = 2
 
 
-async def serve(model: LoadedModel, settings: Settings) -> Exception | None:
+async def serve(model: LoadedModel, settings: Settings) -> BaseException | None:
     """Returns when the server has stopped, with the model loop's failure if that was why."""
     stopping, hurrying = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()

@@ -1,140 +1,169 @@
 """Prometheus metrics, under vLLM's names and labels so that its dashboards and scalers work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import get_args
 
+import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.loading import LoadedModel
-from modelfleet_engine.scheduling.request import FinishReason
+from modelfleet_engine.model_loop import StepReport
+from modelfleet_engine.scheduling.request import FinishReason, Request
 from modelfleet_engine.scheduling.scheduler import Load
-from modelfleet_engine.scheduling.step import StepPlan
+from modelfleet_engine.scheduling.step import Limit
+from modelfleet_engine.settings import Settings
 
 _FIRST_TOKEN_SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
 _TOKEN_SECONDS = (
-    0.01,
-    0.025,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.2,
-    0.3,
-    0.4,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    7.5,
-    10,
-    20,
-    40,
-    80,
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80),
 )
 _REQUEST_SECONDS = (
-    0.3,
-    0.5,
-    0.8,
-    1,
-    1.5,
-    2,
-    2.5,
-    5,
-    10,
-    15,
-    20,
-    30,
-    40,
-    50,
-    60,
-    120,
-    240,
-    480,
-    960,
-    1920,
-    7680,
+    *(0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60),
+    *(120, 240, 480, 960, 1920, 7680),
 )
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_QUEUE_LIMITS = ("max_num_queued_reqs", "max_num_queued_tokens")
+
+
+@dataclass(slots=True)
+class Times:
+    """Moments in a request's life, in monotonic seconds. One that has not come is 0."""
+
+    arrival: float
+    admission: float = 0
+    first_token: float = 0
+    last_token: float = 0
+    end: float = 0
+
+    @property
+    def queue_seconds(self) -> float:
+        return (self.admission or self.end) - self.arrival
+
+    @property
+    def prefill_seconds(self) -> float:
+        return (self.first_token or self.end) - self.admission if self.admission else 0
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.last_token - self.first_token
 
 
 class Metrics:
-    def __init__(self, model: LoadedModel, read_load: Callable[[], Load]) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self._labels = labels = {"engine": "0", "model_name": model.name}
-
-        def gauge(name: str, text: str, read: Callable[[], float]) -> None:
-            Gauge(f"vllm:{name}", text, labels, registry=registry).labels(**labels).set_function(read)
-
-        def counter(name: str, text: str) -> Counter:
-            return Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
-
-        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"vllm:{name}", text, labels, registry=registry, buckets=buckets).labels(
-                **labels
-            )
+    def __init__(self, model: LoadedModel, settings: Settings, read_load: Callable[[], Load]) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._labels = {"engine": "0", "model_name": model.name}
+        self._caches_prefixes = settings.enable_prefix_caching
+        gauge, counter, counters, histogram = self._gauge, self._counter, self._counters, self._histogram
 
         gauge("num_requests_running", "Requests in the batch.", lambda: read_load().running)
         gauge("num_requests_waiting", "Requests queued or preempted.", lambda: read_load().waiting)
         gauge("kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1.", lambda: read_load().kv_usage)
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens computed, each counted once.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or computed.")
+        self._cached_tokens = counter("prompt_tokens_cached", "Prompt tokens that were not computed again.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
-        self._preemptions = counter(
-            "num_preemptions", "Requests sent back to the queue for lack of KV pages."
-        )
+        self._preemptions = counter("num_preemptions", "Requests sent back to the queue for lack of pages.")
+        self._prefix_queries = counter("prefix_cache_queries", "Tokens looked for in the prefix cache.")
+        self._prefix_hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
+        self._drafts = counter("spec_decode_num_drafts", "Runs of guesses that were checked.")
+        self._draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens guessed.")
+        self._accepted_tokens = counter("spec_decode_num_accepted_tokens", "Guessed tokens that held.")
         self._first_token = histogram(
             "time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN_SECONDS
         )
-        self._between_tokens = histogram(
-            "inter_token_latency_seconds", "One token to the next.", _TOKEN_SECONDS
-        )
+        self._gaps = histogram("inter_token_latency_seconds", "One output to the next.", _TOKEN_SECONDS)
+        self._pace = histogram("request_time_per_output_token_seconds", "A request's mean.", _TOKEN_SECONDS)
         self._latency = histogram("e2e_request_latency_seconds", "Arrival to last token.", _REQUEST_SECONDS)
+        self._queue = histogram("request_queue_time_seconds", "Arrival to first step.", _REQUEST_SECONDS)
+        self._prefill = histogram(
+            "request_prefill_time_seconds", "First step to first token.", _REQUEST_SECONDS
+        )
+        self._decode = histogram("request_decode_time_seconds", "First token to last.", _REQUEST_SECONDS)
+        self._inference = histogram("request_inference_time_seconds", "Prefill and decode.", _REQUEST_SECONDS)
         self._prompt_sizes = histogram("request_prompt_tokens", "Prompt tokens a request.", _TOKENS)
         self._output_sizes = histogram("request_generation_tokens", "Output tokens a request.", _TOKENS)
         self._step_sizes = histogram("iteration_tokens_total", "Tokens a step.", _TOKENS)
-        self._finished = Counter(
-            "vllm:request_success",
-            "Requests ended, by reason.",
-            [*labels, "finished_reason"],
-            registry=registry,
+        self._finished = counters(
+            "vllm:request_success", "Requests ended.", "finished_reason", get_args(FinishReason)
         )
-        for reason in get_args(FinishReason):
-            self._finished.labels(**labels, finished_reason=reason)
+        self._rejections = counters("vllm:admission_rejections", "Requests shed.", "reason", _QUEUE_LIMITS)
+        limits = ("none", *get_args(Limit))
+        self._steps = counters("modelfleet:steps", "Steps, by what held them back.", "held_back_by", limits)
+        self._step_seconds = counters(
+            "modelfleet:step_seconds", "Time in those steps.", "held_back_by", limits
+        )
         cache = {
             "engine": "0",
             "block_size": PAGE_TOKENS,
             "cache_dtype": model.backend.kv_cache_dtype,
-            "enable_prefix_caching": False,
+            "enable_prefix_caching": settings.enable_prefix_caching,
             "num_gpu_blocks": model.backend.kv_pages,
             "kv_cache_size_tokens": model.backend.kv_pages * PAGE_TOKENS,
         }
-        Gauge("vllm:cache_config_info", "The KV cache's shape.", cache, registry=registry).labels(
-            **cache
-        ).set(1)
+        info = Gauge("vllm:cache_config_info", "The KV cache's shape.", cache, registry=self.registry)
+        info.labels(**cache).set(1)
 
-    def record_step(self, plan: StepPlan) -> None:
-        self._preemptions.inc(len(plan.preempted))
-        self._step_sizes.observe(sum(len(chunk.token_ids) for chunk in plan.chunks))
+    def record_step(self, report: StepReport) -> None:
+        plan = report.plan
+        self._steps[plan.held_back_by or "none"].inc()
+        self._step_seconds[plan.held_back_by or "none"].inc(report.end_seconds - report.start_seconds)
+        self._step_sizes.observe(sum([len(chunk.token_ids) for chunk in plan.chunks]))
+        self._generation_tokens.inc(sum([len(output.token_ids) for output in report.outputs]))
+        if plan.preempted:
+            self._preemptions.inc(len(plan.preempted))
+        if drafts := [chunk.draft_tokens for chunk in plan.chunks if chunk.draft_tokens]:
+            self._drafts.inc(len(drafts))
+            self._draft_tokens.inc(sum(drafts))
+            self._accepted_tokens.inc(sum(len(output.token_ids[1:]) for output in report.outputs))
 
-    def record_first_token(self, prompt_tokens: int, wait_seconds: float) -> None:
-        self._prompt_tokens.inc(prompt_tokens)
-        self._generation_tokens.inc()
+    def record_rejection(self, limit: str) -> None:
+        self._rejections[limit].inc()
+
+    def record_admission(self, request: Request) -> None:
+        if self._caches_prefixes:
+            self._prefix_queries.inc(request.prompt_tokens)
+            self._prefix_hits.inc(request.cached_tokens or 0)
+
+    def record_first_token(self, request: Request, wait_seconds: float) -> None:
+        self._prompt_tokens.inc(request.prompt_tokens)
+        self._cached_tokens.inc(request.cached_tokens or 0)
         self._first_token.observe(wait_seconds)
 
-    def record_next_token(self, wait_seconds: float) -> None:
-        self._generation_tokens.inc()
-        self._between_tokens.observe(wait_seconds)
+    def record_gap(self, seconds: float) -> None:
+        self._gaps.observe(seconds)
 
-    def record_end(
-        self, reason: FinishReason, prompt_tokens: int, output_tokens: int, seconds: float
-    ) -> None:
-        self._finished.labels(**self._labels, finished_reason=reason).inc()
-        if reason in ("stop", "length"):
-            self._latency.observe(seconds)
-            self._prompt_sizes.observe(prompt_tokens)
-            self._output_sizes.observe(output_tokens)
+    def record_end(self, reason: FinishReason, request: Request, output_tokens: int, times: Times) -> None:
+        self._finished[reason].inc()
+        if reason not in ("stop", "length"):
+            return
+        self._latency.observe(times.end - times.arrival)
+        self._queue.observe(times.queue_seconds)
+        self._prefill.observe(times.prefill_seconds)
+        self._decode.observe(times.decode_seconds)
+        self._inference.observe(times.prefill_seconds + times.decode_seconds)
+        self._prompt_sizes.observe(request.prompt_tokens)
+        self._output_sizes.observe(output_tokens)
+        if output_tokens > 1:
+            self._pace.observe(times.decode_seconds / (output_tokens - 1))
+
+    def _gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
+        gauge = Gauge(f"vllm:{name}", text, self._labels, registry=self.registry)
+        gauge.labels(**self._labels).set_function(read)
+
+    def _counter(self, name: str, text: str) -> Counter:
+        return Counter(f"vllm:{name}", text, self._labels, registry=self.registry).labels(**self._labels)
+
+    def _counters(self, name: str, text: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
+        family = Counter(name, text, [*self._labels, label], registry=self.registry)
+        return {value: family.labels(*self._labels.values(), value) for value in values}
+
+    def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> Histogram:
+        family = Histogram(f"vllm:{name}", text, self._labels, registry=self.registry, buckets=buckets)
+        return family.labels(**self._labels)

@@ -2,144 +2,189 @@
 
 import secrets
 from dataclasses import dataclass
-from typing import Any
 
-from modelfleet_engine.errors import RequestError
 from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.server.conversation import Conversation, parse_conversation
+from modelfleet_engine.server.fields import Fields, Json
 
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
+MAX_LISTED_TOKENS = 1024
+MAX_SALT_CHARACTERS = 256
 _OPENAI_DEFAULT_MAX_TOKENS = 16
-_ROLES = ("system", "developer", "user", "assistant")
 
-_NO_EFFECT = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+_NO_EFFECT = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+)
 # Clients often send these at their defaults, which is the same as leaving them out.
 _ONLY_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (1,),
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
-    "frequency_penalty": (0, 0.0),
-    "presence_penalty": (0, 0.0),
-    "repetition_penalty": (1, 1.0),
-    "min_p": (0, 0.0),
-    "min_tokens": (0,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
+    "priority": (0,),
+    "use_beam_search": (False,),
+    "include_reasoning": (True,),
+    "include_stop_str_in_output": (False,),
+    "continue_final_message": (False,),
 }
+
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Streaming:
+    include_usage: bool
+    continuous_usage: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parameters:
     model: str | None
-    prompt: str | list[int] | None
-    messages: list[dict[str, str]] | None
+    prompts: list[Prompt]  # Empty in a chat.
+    conversation: Conversation | None
+    n: int
     max_tokens: int | None  # None runs to the end of the context.
+    min_tokens: int
     sampling: Sampling
+    schema: Json | None
     stop: tuple[str, ...]
+    stop_token_ids: frozenset[int]
     ignore_eos: bool
-    stream: bool
-    include_usage: bool
+    skip_special_tokens: bool
+    echo: bool
+    cache_salt: str
+    streaming: Streaming | None
 
 
-class _Fields:
-    """A JSON object whose keys are taken one by one, so that what is left over can be refused."""
-
-    def __init__(self, value: object, path: str = "") -> None:
-        if not isinstance(value, dict):
-            raise RequestError(f"{path or 'The body'} must be a JSON object.", param=path or None)
-        self._left = {key: item for key, item in value.items() if item is not None}
-        self._prefix = f"{path}." if path else ""
-
-    def invalid(self, key: str, problem: str, code: str | None = None) -> RequestError:
-        name = self._prefix + key[:100]
-        return RequestError(f"{name} {problem}.", param=name, code=code)
-
-    def take(self, key: str) -> Any:
-        return self._left.pop(key, None)
-
-    def text(self, key: str) -> str | None:
-        value = self.take(key)
-        if value is None or isinstance(value, str):
-            return value
-        raise self.invalid(key, "must be a string")
-
-    def flag(self, key: str) -> bool:
-        value = self.take(key)
-        if value is None or isinstance(value, bool):
-            return bool(value)
-        raise self.invalid(key, "must be true or false")
-
-    def integer(self, key: str, low: int, high: int = 2**63 - 1) -> int | None:
-        value = self.take(key)
-        if value is None or (type(value) is int and low <= value <= high):
-            return value
-        raise self.invalid(key, f"must be an integer from {low} to {high}")
-
-    def number(self, key: str, low: float, high: float, default: float) -> float:
-        value = self.take(key)
-        if value is None:
-            return default
-        if type(value) in (int, float) and low <= value <= high:
-            return float(value)
-        raise self.invalid(key, f"must be a number from {low} to {high}")
-
-    def allow_only(self, key: str, neutral: tuple[object, ...]) -> None:
-        value = self._left.get(key)
-        # Types count: `logprobs: 0` asks for something, and `logprobs: false` does not.
-        if any(type(value) is type(item) and value == item for item in neutral):
-            self.take(key)
-
-    def refuse_the_rest(self) -> None:
-        for key in self._left:
-            raise self.invalid(key, "is not supported. Leave it out", "unsupported_parameter")
-
-
-def parse_parameters(body: object, *, is_chat: bool) -> Parameters:
-    fields = _Fields(body)
+def parse_parameters(body: object, *, is_chat: bool, vocab_size: int) -> Parameters:
+    fields = Fields(body)
     max_tokens = fields.integer("max_tokens", 1)
     max_tokens = fields.integer("max_completion_tokens", 1) or max_tokens
-    stream_options = fields.take("stream_options")
-    options = _Fields({} if stream_options is None else stream_options, "stream_options")
     parameters = Parameters(
         model=fields.text("model"),
-        prompt=None if is_chat else _prompt(fields),
-        messages=_messages(fields) if is_chat else None,
+        prompts=[] if is_chat else _prompts(fields),
+        conversation=parse_conversation(fields) if is_chat else None,
+        n=fields.integer("n", 1, MAX_CHOICES) or 1,
         max_tokens=max_tokens or (None if is_chat else _OPENAI_DEFAULT_MAX_TOKENS),
-        sampling=_sampling(fields),
+        min_tokens=fields.integer("min_tokens", 0) or 0,
+        sampling=_sampling(fields, vocab_size, is_chat=is_chat),
+        schema=_schema(fields.nested("response_format")),
         stop=_stop(fields),
+        stop_token_ids=_stop_token_ids(fields, vocab_size),
         ignore_eos=fields.flag("ignore_eos"),
-        stream=fields.flag("stream"),
-        include_usage=options.flag("include_usage"),
+        skip_special_tokens=fields.flag("skip_special_tokens", default=True),
+        echo=not is_chat and fields.flag("echo"),
+        cache_salt=fields.text("cache_salt") or "",
+        streaming=_streaming(fields),
     )
-    options.take("include_obfuscation")
-    options.allow_only("continuous_usage_stats", (False,))
-    options.refuse_the_rest()
     for key in _NO_EFFECT:
         fields.take(key)
     for key, neutral in _ONLY_NEUTRAL.items():
         fields.allow_only(key, neutral)
     fields.refuse_the_rest()
+    _check_together(parameters, fields)
     return parameters
 
 
-def _sampling(fields: _Fields) -> Sampling:
+def _check_together(parameters: Parameters, fields: Fields) -> None:
+    if len(parameters.prompts) * parameters.n > MAX_CHOICES:
+        raise fields.invalid("prompt", f"and n ask for more than {MAX_CHOICES} choices")
+    if len(parameters.cache_salt) > MAX_SALT_CHARACTERS:
+        raise fields.invalid("cache_salt", f"must have at most {MAX_SALT_CHARACTERS} characters")
+    if parameters.max_tokens and parameters.min_tokens > parameters.max_tokens:
+        raise fields.invalid("min_tokens", "must not be more than max_tokens")
+    if parameters.echo and parameters.sampling.logprobs is not None:
+        raise fields.invalid("echo", "can't be used with logprobs: a prompt's logprobs are not computed")
+    tool_choice = parameters.conversation.tool_choice if parameters.conversation else "none"
+    if parameters.schema is not None and tool_choice == "auto":
+        raise fields.invalid("response_format", "can't be used with tools while tool_choice is auto")
+    if parameters.schema is not None or tool_choice in ("required", "named"):
+        for key in ("ignore_eos", "min_tokens"):
+            if getattr(parameters, key):
+                raise fields.invalid(key, "can't be used with a schema or a forced tool: their JSON must end")
+
+
+def _streaming(fields: Fields) -> Streaming | None:
+    options = fields.nested("stream_options")
+    streaming = Streaming(
+        include_usage=options.flag("include_usage"), continuous_usage=options.flag("continuous_usage_stats")
+    )
+    options.take("include_obfuscation")
+    options.refuse_the_rest()
+    return streaming if fields.flag("stream") else None
+
+
+def _sampling(fields: Fields, vocab_size: int, *, is_chat: bool) -> Sampling:
     seed = fields.integer("seed", -(2**63), 2**64 - 1)
+    top_k = fields.integer("top_k", -1) or 0
     return Sampling(
         temperature=fields.number("temperature", 0, 2, default=1),
         top_p=fields.number("top_p", 0, 1, default=1),
-        top_k=max(0, fields.integer("top_k", -1) or 0),
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        min_p=fields.number("min_p", 0, 1, default=0),
         seed=secrets.randbits(63) if seed is None else seed,
+        repetition_penalty=fields.number("repetition_penalty", 0.01, 100, default=1),
+        frequency_penalty=fields.number("frequency_penalty", -2, 2, default=0),
+        presence_penalty=fields.number("presence_penalty", -2, 2, default=0),
+        logit_bias=_logit_bias(fields, vocab_size),
+        logprobs=_logprobs(fields, is_chat=is_chat),
     )
 
 
-def _stop(fields: _Fields) -> tuple[str, ...]:
+def _logprobs(fields: Fields, *, is_chat: bool) -> int | None:
+    if not is_chat:
+        fields.allow_only("logprobs", (False,))
+        return fields.integer("logprobs", 0, MAX_LOGPROBS)
+    count = fields.integer("top_logprobs", 0, MAX_LOGPROBS) or 0
+    if fields.flag("logprobs"):
+        return count
+    if count:
+        raise fields.invalid("top_logprobs", "needs logprobs to be true")
+    return None
+
+
+def _logit_bias(fields: Fields, vocab_size: int) -> tuple[tuple[int, float], ...]:
+    value = fields.mapping("logit_bias") or {}
+    if len(value) > MAX_LISTED_TOKENS or not all(
+        len(key) < 10
+        and key.isdecimal()
+        and int(key) < vocab_size
+        and type(bias) in (int, float)
+        and -100 <= bias <= 100
+        for key, bias in value.items()
+    ):
+        problem = (
+            f"must map up to {MAX_LISTED_TOKENS} token ids below {vocab_size} to numbers from -100 to 100"
+        )
+        raise fields.invalid("logit_bias", problem)
+    return tuple({int(key): float(bias) for key, bias in value.items()}.items())
+
+
+def _schema(response_format: Fields) -> Json | None:
+    schema: Json | None
+    match response_format.text("type"):
+        case None | "text":
+            schema = None
+        case "json_object":
+            schema = {"type": "object"}
+        case "json_schema":
+            wrapper = response_format.nested("json_schema")
+            if (schema := wrapper.mapping("schema")) is None:
+                raise wrapper.invalid("schema", "is required")
+            for key in ("name", "description", "strict"):
+                wrapper.take(key)
+            wrapper.refuse_the_rest()
+        case _:
+            raise response_format.invalid("type", "must be text, json_object or json_schema")
+    response_format.refuse_the_rest()
+    return schema
+
+
+def _stop(fields: Fields) -> tuple[str, ...]:
     value = fields.take("stop")
     stop = [] if value is None else value if isinstance(value, list) else [value]
     if len(stop) > MAX_STOP_STRINGS or not all(
@@ -151,43 +196,22 @@ def _stop(fields: _Fields) -> tuple[str, ...]:
     return tuple(stop)
 
 
-def _prompt(fields: _Fields) -> str | list[int]:
-    value = fields.take("prompt")
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
-        value = value[0]
-    if isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value)):
-        return value
-    raise fields.invalid("prompt", "must be one string or one list of token ids")
-
-
-def _messages(fields: _Fields) -> list[dict[str, str]]:
-    value = fields.take("messages")
-    if not isinstance(value, list) or not value:
-        raise fields.invalid("messages", "must be a list of at least one message")
-    return [_message(_Fields(item, f"messages[{index}]")) for index, item in enumerate(value)]
-
-
-def _message(fields: _Fields) -> dict[str, str]:
-    role = fields.text("role")
-    if role not in _ROLES:
-        raise fields.invalid("role", f"must be one of {', '.join(_ROLES)}")
-    # Templates know the system role only by its older name.
-    message = {"role": "system" if role == "developer" else role, "content": _content(fields)}
-    if name := fields.text("name"):
-        message["name"] = name
-    for key in ("tool_calls", "annotations"):
-        fields.allow_only(key, ([],))
-    fields.refuse_the_rest()
-    return message
-
-
-def _content(fields: _Fields) -> str:
-    value = fields.take("content")
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in value
+def _stop_token_ids(fields: Fields, vocab_size: int) -> frozenset[int]:
+    value = fields.take("stop_token_ids")
+    if value is None or (
+        _is_token_list(value) and len(value) <= MAX_LISTED_TOKENS and all(0 <= i < vocab_size for i in value)
     ):
-        return "\n".join(part["text"] for part in value)
-    raise fields.invalid("content", "must be a string or a list of text parts")
+        return frozenset(value or ())
+    raise fields.invalid("stop_token_ids", f"must be up to {MAX_LISTED_TOKENS} token ids below {vocab_size}")
+
+
+def _prompts(fields: Fields) -> list[Prompt]:
+    value = fields.take("prompt")
+    prompts = value if isinstance(value, list) and not _is_token_list(value) else [value]
+    if all(isinstance(prompt, str) or _is_token_list(prompt) for prompt in prompts):
+        return prompts
+    raise fields.invalid("prompt", "must be a string, a list of token ids, or a list of either")
+
+
+def _is_token_list(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}

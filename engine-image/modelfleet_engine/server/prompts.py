@@ -1,44 +1,80 @@
-"""Makes the scheduler's request from checked parameters. It tokenises, so it has a thread of its own."""
+"""From a request's body to the scheduler's requests. It tokenises, so it has a thread of its own."""
+
+from dataclasses import dataclass, replace
 
 from modelfleet_engine.errors import RequestError
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.scheduling.request import Request
-from modelfleet_engine.server.parameters import Parameters
+from modelfleet_engine.server.body import parse_json
+from modelfleet_engine.server.choice import Choice
+from modelfleet_engine.server.grammar import Rules, rules_for
+from modelfleet_engine.server.markup import Markup, render_chat
+from modelfleet_engine.server.parameters import Parameters, Prompt, Streaming, parse_parameters
 
 # Tokenising takes a hundred bytes or more a character, so text that can't fit is refused before that.
 MAX_CHARACTERS_PER_TOKEN = 16
 
 
-def build_request(parameters: Parameters, model: LoadedModel) -> Request:
-    param = "messages" if parameters.messages else "prompt"
-    token_ids = _prompt_ids(parameters, model, param)
-    room = model.max_model_len - len(token_ids)
-    if (parameters.max_tokens or 1) > room:
-        raise _too_long(model, f"has {len(token_ids)} and asks for {parameters.max_tokens or 1} more", param)
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What a client asked for, with none of its text: that need not stay in memory while it waits."""
+
+    choices: list[Choice]  # Each prompt's n, in turn.
+    n: int
+    rules: Rules | None
+    streaming: Streaming | None
+
+
+def check_model(name: str | None, model: LoadedModel) -> None:
+    if name is not None and name != model.name:
+        message = f"The model {name[:200]!r} does not exist. This server has {model.name!r}."
+        raise RequestError(message, param="model", status=404, code="model_not_found")
+
+
+def prepare(body: bytearray, model: LoadedModel, *, is_chat: bool) -> Order:
     vocab_size = model.config.dimensions.vocab_size
-    if not token_ids:
+    parameters = parse_parameters(parse_json(body), is_chat=is_chat, vocab_size=vocab_size)
+    check_model(parameters.model, model)
+    prompts, markup, conversation = parameters.prompts, Markup(), parameters.conversation
+    if conversation:
+        text, markup = render_chat(conversation, model.tokenizer)
+        prompts = [text]
+    stop_token_ids = parameters.stop_token_ids | (
+        frozenset() if parameters.ignore_eos else model.eos_token_ids
+    )
+    choices: list[Choice] = []
+    for prompt in prompts:
+        token_ids = _prompt_ids(prompt, parameters, model)
+        for number in range(parameters.n):
+            request = Request(
+                token_ids=token_ids.copy(),
+                max_tokens=parameters.max_tokens or model.max_model_len - len(token_ids),
+                min_tokens=parameters.min_tokens,
+                stop_token_ids=stop_token_ids,
+                sampling=replace(parameters.sampling, seed=parameters.sampling.seed + number),
+                cache_salt=parameters.cache_salt,
+            )
+            choices.append(Choice(len(choices), request, parameters, markup, model.tokenizer))
+    rules = rules_for(parameters.schema, conversation.functions if conversation else (), markup)
+    return Order(choices=choices, n=parameters.n, rules=rules, streaming=parameters.streaming)
+
+
+def _prompt_ids(prompt: Prompt, parameters: Parameters, model: LoadedModel) -> list[int]:
+    param = "messages" if parameters.conversation else "prompt"
+    if isinstance(prompt, str):
+        max_characters = model.max_model_len * MAX_CHARACTERS_PER_TOKEN
+        if len(prompt) > max_characters:
+            raise _too_long(model, f"has {len(prompt)} characters, where {max_characters} are allowed", param)
+        prompt = model.tokenizer.encode(prompt, add_special_tokens=not parameters.conversation)
+    wanted_tokens = parameters.max_tokens or parameters.min_tokens or 1
+    if len(prompt) + wanted_tokens > model.max_model_len:
+        raise _too_long(model, f"has {len(prompt)} and asks for {wanted_tokens} more", param)
+    if not prompt:
         raise RequestError("The prompt is empty.", param=param)
-    if not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+    vocab_size = model.config.dimensions.vocab_size
+    if not 0 <= min(prompt) <= max(prompt) < vocab_size:
         raise RequestError(f"The prompt's token ids must be from 0 to {vocab_size - 1}.", param=param)
-    eos_token_ids = model.config.eos_token_ids | model.tokenizer.eos_token_ids
-    return Request(
-        token_ids=token_ids,
-        max_tokens=parameters.max_tokens or room,
-        stop_token_ids=frozenset() if parameters.ignore_eos else eos_token_ids,
-        sampling=parameters.sampling,
-    )
-
-
-def _prompt_ids(parameters: Parameters, model: LoadedModel, param: str) -> list[int]:
-    if isinstance(parameters.prompt, list):
-        return list(parameters.prompt)
-    text = (
-        model.tokenizer.render_chat(parameters.messages) if parameters.messages else parameters.prompt or ""
-    )
-    max_characters = model.max_model_len * MAX_CHARACTERS_PER_TOKEN
-    if len(text) > max_characters:
-        raise _too_long(model, f"has {len(text)} characters, where {max_characters} are allowed", param)
-    return model.tokenizer.encode(text, add_special_tokens=not parameters.messages)
+    return prompt
 
 
 def _too_long(model: LoadedModel, problem: str, param: str) -> RequestError:

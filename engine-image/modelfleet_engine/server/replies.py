@@ -1,61 +1,143 @@
 """The JSON that OpenAI's clients expect."""
 
+import json
+import secrets
 import time
-import uuid
-from typing import Any
+from collections.abc import Sequence
 
 from modelfleet_engine.errors import RequestError
+from modelfleet_engine.loading import LoadedModel
+from modelfleet_engine.server.choice import Piece, Scored
+from modelfleet_engine.server.fields import Json
+from modelfleet_engine.server.prompts import Order
 
-Json = dict[str, Any]
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def error_body(error: RequestError) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def usage(prompt_tokens: int, output_tokens: int) -> Json:
+def event(body: Json) -> str:
+    return f"data: {_encode(body)}\n\n"
+
+
+def usage(order: Order, output_tokens: int | None = None) -> Json:
+    """A prompt counts once, however many choices it has."""
+    requests = [choice.request for choice in order.choices[:: order.n]]
+    prompt_tokens = sum(request.prompt_tokens for request in requests)
+    if output_tokens is None:
+        output_tokens = sum(choice.output_tokens for choice in order.choices)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": output_tokens,
         "total_tokens": prompt_tokens + output_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens or 0 for request in requests)},
     }
 
 
 class Reply:
-    """One answer, whole or in chunks."""
+    """One answer, whole or as events."""
 
-    def __init__(self, model_name: str, *, is_chat: bool) -> None:
+    def __init__(self, model: LoadedModel, order: Order, *, is_chat: bool) -> None:
+        self._token_bytes = model.tokenizer.token_bytes
+        self._order = order
         self._is_chat = is_chat
-        self._has_begun = False
+        self._counts_as_it_goes = bool(order.streaming and order.streaming.continuous_usage)
+        self._sent_tokens: dict[int, int] = {}  # By choice, once it has begun.
+        chat_kind = "chat.completion.chunk" if order.streaming else "chat.completion"
         self._header = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(16)}",
+            "object": chat_kind if is_chat else "text_completion",
             "created": int(time.time()),
-            "model": model_name,
+            "model": model.name,
         }
+        self._event_start = f'data: {_encode(self._header)[:-1]},"choices":[{{"index":'
 
-    def whole(self, text: str, finish_reason: str | None, usage: Json) -> Json:
-        content: Json = (
-            {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
-        )
-        return self._body("chat.completion", [_choice(content, finish_reason)]) | {"usage": usage}
+    def whole(self, pieces: Sequence[Piece]) -> str:
+        by_choice: list[list[Piece]] = [[] for _ in self._order.choices]
+        for piece in pieces:
+            by_choice[piece.index].append(piece)
+        choices = [self._whole_choice(own) for own in by_choice]
+        return _encode(self._header | {"choices": choices, "usage": usage(self._order)})
 
-    def chunk(self, text: str, finish_reason: str | None) -> Json:
-        delta = {"content": text} if self._has_begun else {"role": "assistant", "content": text}
-        self._has_begun = True
-        content: Json = {"delta": delta} if self._is_chat else {"text": text}
-        return self._body("chat.completion.chunk", [_choice(content, finish_reason)])
+    def piece_event(self, piece: Piece) -> str:
+        has_begun = piece.index in self._sent_tokens
+        self._sent_tokens[piece.index] = piece.output_tokens
+        is_special = piece.reasoning or piece.calls or piece.scored or piece.finish_reason
+        if has_begun and not (is_special or self._counts_as_it_goes):
+            # Nearly every event is this one, and writing it out directly is five times as fast.
+            text = _encode(piece.content)
+            content = f'"delta":{{"content":{text}}}' if self._is_chat else f'"text":{text}'
+            return f'{self._event_start}{piece.index},{content},"logprobs":null,"finish_reason":null}}]}}\n\n'
+        delta: Json = {} if has_begun else {"role": "assistant"}
+        if piece.content or not (piece.reasoning or piece.calls):
+            delta["content"] = piece.content
+        if piece.reasoning:
+            delta["reasoning"] = piece.reasoning
+        if piece.calls:
+            delta["tool_calls"] = piece.calls
+        choice = self._choice({"delta": delta} if self._is_chat else {"text": piece.content}, [piece])
+        body = self._header | {"choices": [choice]}
+        if self._counts_as_it_goes:
+            body["usage"] = usage(self._order, sum(self._sent_tokens.values()))
+        return event(body)
 
-    def usage_chunk(self, usage: Json) -> Json:
-        return self._body("chat.completion.chunk", []) | {"usage": usage}
+    def usage_event(self) -> str:
+        return event(self._header | {"choices": [], "usage": usage(self._order)})
 
-    def _body(self, chat_kind: str, choices: list[Json]) -> Json:
+    def _whole_choice(self, pieces: Sequence[Piece]) -> Json:
+        content = "".join(piece.content for piece in pieces)
+        if not self._is_chat:
+            return self._choice({"text": content}, pieces)
+        message: Json = {"role": "assistant", "content": content}
+        if reasoning := "".join(piece.reasoning for piece in pieces):
+            message["reasoning"] = reasoning
+        if calls := [call for piece in pieces for call in piece.calls or ()]:
+            message["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
+            message["content"] = content or None
+        return self._choice({"message": message}, pieces)
+
+    def _choice(self, content: Json, pieces: Sequence[Piece]) -> Json:
+        logprobs = None
+        if scored := [piece.scored for piece in pieces if piece.scored]:
+            logprobs = self._chat_logprobs(scored) if self._is_chat else self._completion_logprobs(scored)
+        last = pieces[-1]
+        return {"index": last.index, **content, "logprobs": logprobs, "finish_reason": last.finish_reason}
+
+    def _chat_logprobs(self, scored: Sequence[Scored]) -> Json:
+        def entry(token_id: int, logprob: float) -> Json:
+            data = self._token_bytes(token_id)
+            return {"token": _token_text(data), "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(data)}
+
         return {
-            **self._header,
-            "object": chat_kind if self._is_chat else "text_completion",
-            "choices": choices,
+            "content": [
+                entry(token_id, logprobs.chosen) | {"top_logprobs": [entry(*pair) for pair in logprobs.top]}
+                for token_id, logprobs, _ in scored
+            ]
+        }
+
+    def _completion_logprobs(self, scored: Sequence[Scored]) -> Json:
+        def text(token_id: int) -> str:
+            return _token_text(self._token_bytes(token_id))
+
+        return {
+            "tokens": [text(item.token_id) for item in scored],
+            "token_logprobs": [max(_LEAST_LOGPROB, item.logprobs.chosen) for item in scored],
+            "top_logprobs": [
+                {
+                    text(i): max(_LEAST_LOGPROB, value)
+                    for i, value in (*logprobs.top, (token_id, logprobs.chosen))
+                }
+                for token_id, logprobs, _ in scored
+            ],
+            "text_offset": [item.text_offset for item in scored],
         }
 
 
-def _choice(content: Json, finish_reason: str | None) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+def _token_text(data: bytes) -> str:
+    """Part of a character is escaped, so that no two tokens are spelled alike."""
+    return data.decode(errors="backslashreplace")

@@ -12,13 +12,14 @@ class TextStream:
         self, decode: Callable[[Sequence[int]], str], prompt_ids: Sequence[int], stop: Sequence[str]
     ) -> None:
         self._decode = decode
-        self._stop = stop
+        self.stop = stop  # It may be set later, and then applies to later text.
         # A token's text can depend on those before it, as with a leading space.
         self._context = list(prompt_ids[-_CONTEXT_TOKENS:])
         while self._context and "\ufffd" in decode(self._context):
             del self._context[0]
         self._pending: list[int] = []
         self._held = ""
+        self.decoded_characters = 0
         self.is_stopped = False
 
     def push(self, token_id: int) -> str:
@@ -52,15 +53,19 @@ class TextStream:
         if text or not self._context:  # A skipped special token is no context.
             self._context = self._pending[:tokens]
         del self._pending[:tokens]
+        self.decoded_characters += len(text)
+        if not self.stop:
+            return text
         text = self._held + text
-        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
+        if found := [index for stop in self.stop if (index := text.find(stop)) >= 0]:
             self.is_stopped, self._held = True, ""
             return text[: min(found)]
-        safe = min((_start_of_partial(text, stop) for stop in self._stop), default=len(text))
+        safe = min(start_of_partial(text, stop) for stop in self.stop)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
+    """Where an unfinished `stop` may begin at the end of `text`."""
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))

@@ -1,0 +1,65 @@
+"""A backend whose guesses come from a second, smaller one."""
+
+from collections.abc import Sequence
+
+from modelfleet_engine.backends.protocol import Backend
+from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.step import Chunk, Sampled
+
+_GREEDY = Sampling()
+
+
+class DraftedBackend:
+    """The draft computes every token that the target does, into pages of the same numbers.
+
+    So one scheduler and one prefix cache serve both. Nothing that the draft does can change the output.
+    """
+
+    def __init__(self, target: Backend, draft: Backend, shared_vocab_size: int) -> None:
+        self._target = target
+        self._draft = draft
+        self._vocab_size = shared_vocab_size  # Models of one family pad their vocabularies differently.
+        self.kv_pages = target.kv_pages
+        self.kv_cache_dtype = target.kv_cache_dtype
+
+    def step(self, chunks: Sequence[Chunk]) -> list[Sampled]:
+        chunks = self._with_guesses(chunks)
+        results = self._target.step(chunks)
+        # The draft has not computed its own last guess, which matters only where that held.
+        behind = [
+            Chunk(chunk.token_ids[-1:], chunk.end_position - 1, chunk.pages, None)
+            for chunk, result in zip((chunk for chunk in chunks if chunk.sampling), results, strict=True)
+            if 0 < chunk.draft_tokens < len(result.token_ids)
+        ]
+        if behind:
+            self._draft.step(behind)
+        return results
+
+    def close(self) -> None:
+        self._draft.close()
+        self._target.close()
+
+    def _with_guesses(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        filled = [list(chunk.token_ids[: len(chunk.token_ids) - chunk.draft_tokens]) for chunk in chunks]
+        batch = [
+            Chunk(
+                self._shared(known),
+                chunk.start_position,
+                chunk.pages,
+                _GREEDY if chunk.draft_tokens else None,
+            )
+            for chunk, known in zip(chunks, filled, strict=True)
+        ]
+        guessing = [pair for pair in zip(chunks, filled, strict=True) if pair[0].draft_tokens]
+        while batch:
+            for (_, token_ids), result in zip(guessing, self._draft.step(batch), strict=True):
+                token_ids += self._shared(result.token_ids or [0])
+            guessing = [(chunk, ids) for chunk, ids in guessing if len(ids) < len(chunk.token_ids)]
+            batch = [
+                Chunk(ids[-1:], chunk.start_position + len(ids) - 1, chunk.pages, _GREEDY)
+                for chunk, ids in guessing
+            ]
+        return [chunk._replace(token_ids=ids) for chunk, ids in zip(chunks, filled, strict=True)]
+
+    def _shared(self, token_ids: Sequence[int]) -> list[int]:
+        return [token_id if token_id < self._vocab_size else 0 for token_id in token_ids]

@@ -1,0 +1,83 @@
+"""Turns one request's tokens into the pieces of one choice."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from modelfleet_engine.model.tokenizer import Tokenizer
+from modelfleet_engine.scheduling.request import FinishReason, Request
+from modelfleet_engine.scheduling.step import Logprobs
+from modelfleet_engine.server.chat_parser import ChatParser
+from modelfleet_engine.server.fields import Json
+from modelfleet_engine.server.markup import END_THINK, THINK, Markup
+from modelfleet_engine.server.parameters import Parameters
+from modelfleet_engine.server.text_stream import TextStream
+
+
+class Scored(NamedTuple):
+    token_id: int
+    logprobs: Logprobs
+    text_offset: int
+
+
+@dataclass(slots=True)
+class Piece:
+    index: int
+    content: str
+    reasoning: str = ""
+    calls: list[Json] | None = None
+    scored: Scored | None = None
+    finish_reason: str | None = None
+    output_tokens: int = 0  # The choice's, so far.
+
+
+class Choice:
+    def __init__(
+        self, index: int, request: Request, parameters: Parameters, markup: Markup, tokenizer: Tokenizer
+    ) -> None:
+        self.index = index
+        self.request = request
+        self.output_tokens = 0  # The request's own count runs ahead, on the model loop's thread.
+        self._stop = parameters.stop
+        self._hidden_ids = _hidden_ids(markup, tokenizer) if parameters.skip_special_tokens else frozenset()
+        # A completion continues its prompt's text. A chat message starts afresh.
+        context = [] if parameters.conversation else request.token_ids
+        self._text = TextStream(tokenizer.decode, context, ())
+        self._parser = ChatParser(markup) if markup.calls or markup.thinking != "never" else None
+        self._echo = ""
+        if parameters.echo:
+            prompt = parameters.prompts[index // parameters.n]
+            self._echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+        self._characters = 0
+
+    def add(self, token_id: int, logprobs: Logprobs | None, reason: FinishReason | None) -> Piece | None:
+        """None if there is nothing to send yet. A piece may finish before the scheduler's request does."""
+        self.output_tokens += 1
+        if self.output_tokens > self.request.min_tokens:
+            self._text.stop = self._stop
+        text = "" if reason == "stop" or token_id in self._hidden_ids else self._text.push(token_id)
+        if reason:
+            text += self._text.flush()
+        finish_reason = "stop" if self._text.is_stopped else reason
+        piece = Piece(self.index, self._echo + text, "", None, None, finish_reason, self.output_tokens)
+        self._echo = ""
+        if logprobs:
+            piece.scored = Scored(token_id, logprobs, self._characters)
+            self._characters = self._text.decoded_characters
+        if parser := self._parser:
+            parts = parser.feed(text, is_final=finish_reason is not None)
+            piece.content, piece.reasoning, piece.calls = parts.content, parts.reasoning, parts.calls
+            if parser.is_done or (parser.call_count and finish_reason == "stop"):
+                piece.finish_reason = "tool_calls"
+        if piece.content or piece.reasoning or piece.calls or piece.scored or piece.finish_reason:
+            return piece
+        return None
+
+
+def _hidden_ids(markup: Markup, tokenizer: Tokenizer) -> frozenset[int]:
+    """Special tokens, but for those that the parser looks for."""
+    markers = [THINK, END_THINK] if markup.thinking != "never" else []
+    if markup.calls:
+        markers += [markup.calls.opener, markup.calls.closer]
+    if not markers:
+        return tokenizer.special_ids
+    return tokenizer.special_ids - {tokenizer.token_id(marker) for marker in markers}

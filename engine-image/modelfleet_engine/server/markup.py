@@ -1,0 +1,107 @@
+"""How a model marks its thoughts and tool calls, as its chat template shows."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from modelfleet_engine.errors import RequestError
+from modelfleet_engine.model.tokenizer import Tokenizer
+from modelfleet_engine.server.conversation import Conversation
+from modelfleet_engine.server.fields import Json
+
+THINK, END_THINK = "<think>", "</think>"
+
+Thinking = Literal["never", "maybe", "begun"]
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    opener: str  # Empty where a call is bare JSON at the start of the answer.
+    closer: str
+    arguments_key: str = "arguments"
+
+
+HERMES = CallFormat("<tool_call>", "</tool_call>")
+MISTRAL = CallFormat("[TOOL_CALLS]", "")
+LLAMA = CallFormat("", ";", "parameters")
+FORCED = CallFormat("", "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Markup:
+    thinking: Thinking = "never"
+    calls: CallFormat | None = None
+    function_names: frozenset[str] = frozenset()
+    parallel_calls: bool = True
+
+
+def render_chat(conversation: Conversation, tokenizer: Tokenizer) -> tuple[str, Markup]:
+    """The prompt, and what to look for in the answer."""
+    template = tokenizer.tool_template if conversation.tools else tokenizer.template
+    if template is None:
+        raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
+    knows_tools = bool(re.search(r"\btools\b", template.text))
+    messages = conversation.messages
+    prompt = template.render(
+        messages if knows_tools else _with_tools_as_text(messages, conversation.tools),
+        tools=conversation.tools,
+        variables=conversation.template_variables,
+        add_generation_prompt=conversation.add_generation_prompt,
+    )
+    calls = None if conversation.tool_choice == "none" else FORCED
+    if conversation.tool_choice == "auto":
+        calls = _call_format(template.text) if knows_tools else HERMES
+    can_think = THINK in template.text or END_THINK in template.text or tokenizer.token_id(THINK) is not None
+    return prompt, Markup(
+        thinking=_thinking(prompt) if can_think else "never",
+        calls=calls,
+        function_names=frozenset(function.name for function in conversation.functions),
+        parallel_calls=conversation.parallel_tool_calls,
+    )
+
+
+def _thinking(prompt: str) -> Thinking:
+    end = prompt.rstrip()
+    return "begun" if end.endswith(THINK) else "never" if end.endswith(END_THINK) else "maybe"
+
+
+def _call_format(template: str) -> CallFormat:
+    # Later models of these two families keep the opener but write something other than JSON after it.
+    if HERMES.opener in template and "<function=" not in template:
+        return HERMES
+    if MISTRAL.opener in template and "[ARGS]" not in template:
+        return MISTRAL
+    if "ipython" in template:
+        return LLAMA
+    raise RequestError(
+        "This model writes tool calls in a form that the engine can't read. "
+        "Set tool_choice to required, or name a function.",
+        param="tool_choice",
+    )
+
+
+def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """For a template that would silently drop tools, calls and results."""
+    messages = [_as_text(message) for message in messages]
+    if not tools:
+        return messages
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = _call_text({"name": "NAME", "arguments": {"KEY": "VALUE"}})
+    guide = f"These functions are available:\n{listed}\nTo use one, answer with {example}"
+    if messages[0]["role"] == "system":
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{guide}"}, *messages[1:]]
+    return [{"role": "system", "content": guide}, *messages]
+
+
+def _as_text(message: Json) -> Json:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+    if calls := message.get("tool_calls"):
+        lines = [message["content"], *(_call_text(call["function"]) for call in calls)]
+        return {"role": "assistant", "content": "\n".join(filter(None, lines))}
+    return message
+
+
+def _call_text(call: Json) -> str:
+    return f"{HERMES.opener}{json.dumps(call, ensure_ascii=False)}{HERMES.closer}"
