@@ -30,6 +30,8 @@ class LoadedModel:
     backend: Backend
     scheduler: Scheduler
     max_model_len: int
+    revision: str  # The hub's commit. A folder has none.
+    precision: str
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class _Model:
 
     def weights(self) -> DecoderWeights:
         return locate_weights(Checkpoint(self.source), self.config.dimensions)
+
+    def stored_precision(self) -> str:
+        if scheme := self.config.dimensions.checkpoint_quantization:
+            return scheme.method
+        config = self.source.read_json("config.json")
+        return str(config.get("dtype") or config.get("torch_dtype") or "")
 
 
 def load_model(settings: Settings) -> LoadedModel:
@@ -84,6 +92,8 @@ def load_model(settings: Settings) -> LoadedModel:
             limits, prefix_caching=settings.enable_prefix_caching, drafter=_drafter(speculation)
         ),
         max_model_len=max_model_len,
+        revision=tokenizer.path.parent.name if tokenizer.path.parent.match("snapshots/*") else "",
+        precision=settings.quantization or target.stored_precision(),
     )
 
 

@@ -318,6 +318,7 @@ def test_metrics_count_a_request(server):
         1,
         1,
     ]
+    assert server.metric("modelfleet:engine_info", precision="bfloat16", max_num_seqs="2", device="cpu")
     assert server.metric(
         "cache_config_info", block_size="16", num_gpu_blocks="4096", kv_cache_size_tokens="65536"
     )

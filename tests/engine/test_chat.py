@@ -55,7 +55,7 @@ def model(tiny_llama, tmp_path_factory):
 
 def ask(model, script, **options):
     """The thoughts, answer, calls and finish reason, which must be the same whole and streamed."""
-    options = {"model": "test", "messages": HELLO, "max_tokens": 300} | options
+    options = {"model": "test", "messages": HELLO, "max_tokens": 300, "temperature": 0} | options
     whole = model.chat.create(seed=model.seed_for(script), **options).choices[0]
     deltas = [
         chunk.choices[0] for chunk in model.chat.create(seed=model.seed_for(script), stream=True, **options)

@@ -7,6 +7,7 @@ from typing import get_args
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from modelfleet_engine.backends.native.cores import usable_cores
 from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.model_loop import StepReport
@@ -107,8 +108,19 @@ class Metrics:
             "num_gpu_blocks": model.backend.kv_pages,
             "kv_cache_size_tokens": model.backend.kv_pages * PAGE_TOKENS,
         }
-        info = Gauge("vllm:cache_config_info", "The KV cache's shape.", cache, registry=self.registry)
-        info.labels(**cache).set(1)
+        self._info("vllm:cache_config_info", "The KV cache's shape.", cache)
+        engine = {
+            "model": settings.model,
+            "revision": model.revision,
+            "backend": settings.backend,
+            "device": settings.device,
+            "precision": model.precision,
+            "threads": settings.threads or usable_cores(),
+            "max_num_seqs": settings.max_num_seqs,
+            "max_num_batched_tokens": settings.max_num_batched_tokens,
+            "max_model_len": model.max_model_len,
+        }
+        self._info("modelfleet:engine_info", "What is served, and how.", engine)
 
     def record_step(self, report: StepReport) -> None:
         plan = report.plan
@@ -152,6 +164,9 @@ class Metrics:
         self._output_sizes.observe(output_tokens)
         if output_tokens > 1:
             self._pace.observe(times.decode_seconds / (output_tokens - 1))
+
+    def _info(self, name: str, text: str, labels: dict[str, object]) -> None:
+        Gauge(name, text, labels, registry=self.registry).labels(**labels).set(1)
 
     def _gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         gauge = Gauge(f"vllm:{name}", text, self._labels, registry=self.registry)
