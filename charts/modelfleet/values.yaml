@@ -10,6 +10,13 @@ imagePullSecrets: []
 # The runtime of a service that names none: bundled or vllm.
 defaultRuntime: bundled
 
+# When the chart names a newer engine image: `manual` waits for each service's refresh annotation, and
+# `rolling` updates one service at a time.
+engineUpdates: manual
+
+# The only namespaces to serve, and to have rights in. Default: all.
+namespaces: []
+
 runtimes:
   bundled:
     # Default: modelfleet-engine from image.registry.
@@ -53,6 +60,8 @@ crd:
   install: true
 
 operator:
+  # One acts, and the others wait for its Lease.
+  replicas: 2
   resources:
     requests: {cpu: 50m, memory: 192Mi}
     limits: {memory: 512Mi}

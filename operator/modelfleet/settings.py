@@ -1,6 +1,6 @@
 """The chart's values, as far as the operator and the offline commands read them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -90,6 +90,9 @@ class Gateway(Record):
 class Settings(Record):
     image: Images = Field(default_factory=Images)
     default_runtime: RuntimeName = "bundled"
+    engine_updates: Literal["manual", "rolling"] = "manual"
+    namespaces: list[str] = Field([])
+    """Empty for all."""
     runtimes: dict[str, RuntimeSettings] = Field({})
     hub: Hub = Field(default_factory=Hub)
     prometheus: Prometheus = Field(default_factory=Prometheus)

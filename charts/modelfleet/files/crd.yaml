@@ -350,6 +350,39 @@ spec:
                     type: string
                 type: object
                 description: How a new revision replaces the old.
+              qualityGate:
+                properties:
+                  configMapRef:
+                    properties:
+                      name:
+                        description: A ConfigMap in the service's namespace.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'must be a Kubernetes name: lower case, digits, - and .'
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      key:
+                        description: 'The key that holds the cases, as JSON Lines or CSV. Default: `cases.jsonl`.'
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a ConfigMap's key
+                          rule: self.matches(r'^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$')
+                    required:
+                    - name
+                    type: object
+                    description: The cases, in the format of `modelfleet eval`.
+                  maxScoreDrop:
+                    description: 'How far the share of cases passed may fall below the old revision''s. Default:
+                      0.02.'
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                required:
+                - configMapRef
+                type: object
+                description: Score each new revision against the old before it takes traffic, and undo it if it
+                  falls too far.
               pod:
                 properties:
                   labels:
@@ -519,7 +552,7 @@ spec:
                 x-kubernetes-validations:
                 - message: labels under modelfleet.dev/ are the operator's; use another prefix
                   rule: '!has(self.labels) || !self.labels.exists(key, key.startsWith(''modelfleet.dev/''))'
-                description: Settings for the engine's pods and for the Job that reads the model.
+                description: Settings for the engine's pods, and for the Jobs that read and score the model.
             required:
             - model
             type: object

@@ -15,9 +15,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "modelfleet.operatorLabels" . | nindent 4 }}
 spec:
-  replicas: 1
-  # Two operators would both act. Models keep serving while there is none.
-  strategy: {type: Recreate}
+  replicas: {{ .Values.operator.replicas }}
   selector:
     matchLabels: {{- include "modelfleet.operatorSelector" . | nindent 6 }}
   template:
@@ -32,6 +30,12 @@ spec:
       nodeSelector: {{- toYaml .Values.operator.nodeSelector | nindent 8 }}
       tolerations: {{- toYaml .Values.operator.tolerations | nindent 8 }}
       affinity: {{- toYaml .Values.operator.affinity | nindent 8 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "modelfleet.operatorSelector" . | nindent 14 }}
       {{- with .Values.operator.priorityClassName }}
       priorityClassName: {{ . }}
       {{- end }}

@@ -5,13 +5,8 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "modelfleet.operatorLabels" . | nindent 4 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $name }}
-  labels: {{- include "modelfleet.operatorLabels" . | nindent 4 }}
-rules:
+{{- range $namespace := .Values.namespaces | uniq | default (list "") }}
+{{- include "modelfleet.operatorRole" (list $ $name $namespace) }}
   - apiGroups: [modelfleet.dev]
     resources: [inferenceservices]
     verbs: [get, list, watch]
@@ -24,15 +19,18 @@ rules:
     verbs: [update]
   - apiGroups: [apps]
     resources: [deployments, controllerrevisions]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch]
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, patch]
   - apiGroups: [""]
-    resources: [pods, nodes]
+    resources: [pods]
     verbs: [list, watch]
   # To mark the least loaded pods before a scale-down.
   - apiGroups: [""]
@@ -44,12 +42,20 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $name }}
-  labels: {{- include "modelfleet.operatorLabels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- end }}
+{{- include "modelfleet.operatorRole" (list . (print $name "-nodes") "") }}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+{{- include "modelfleet.operatorRole" (list . (print $name "-own") .Release.Namespace) }}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [modelfleet-operator]
+    verbs: [get, patch]
+  # To find the gateway's pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]

@@ -13,6 +13,7 @@ RuntimeName = Literal["bundled", "vllm"]
 MAX_REPLICAS = 1000
 
 Revision = Annotated[str, *formatted(r"^[^-\s][^\n]*$", "must be a branch, a tag or a commit", 253)]
+FileName = Annotated[str, *formatted(r"^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$", "must be a ConfigMap's key", 253)]
 Image = Annotated[str, *formatted(r"^\S+$", "must be an image reference, with no spaces", 512)]
 
 
@@ -163,6 +164,20 @@ class Rollout(Input):
     """With no free GPU, `Auto` (the default) stops an old replica first and `SurgeOnly` waits."""
 
 
+class ConfigMapKey(Input):
+    name: ObjectName
+    """A ConfigMap in the service's namespace."""
+    key: FileName = "cases.jsonl"
+    """The key that holds the cases, as JSON Lines or CSV. Default: `cases.jsonl`."""
+
+
+class QualityGate(Input):
+    config_map_ref: ConfigMapKey
+    """The cases, in the format of `modelfleet eval`."""
+    max_score_drop: float = Field(0.02, ge=0, le=1)
+    """How far the share of cases passed may fall below the old revision's. Default: 0.02."""
+
+
 class Spec(Input):
     rules = (
         Rule(
@@ -195,8 +210,10 @@ class Spec(Input):
     """A fixed count that overrides autoscaling. Set it once to hand over to an HPA or KEDA."""
     rollout: Rollout = Field(default_factory=Rollout)
     """How a new revision replaces the old."""
+    quality_gate: QualityGate | None = None
+    """Score each new revision against the old before it takes traffic, and undo it if it falls too far."""
     pod: PodOptions = Field(default_factory=PodOptions)
-    """Settings for the engine's pods and for the Job that reads the model."""
+    """Settings for the engine's pods, and for the Jobs that read and score the model."""
 
     @property
     def source(self) -> Source:

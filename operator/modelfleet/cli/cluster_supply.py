@@ -9,8 +9,8 @@ from kubernetes.aio import config
 from modelfleet.api.identity import Owner
 from modelfleet.cli.manifest import Service
 from modelfleet.controller import kinds
-from modelfleet.controller.kube import ApiError, connect
-from modelfleet.controller.observe import read_capacity
+from modelfleet.controller.capacity import CapacityReader
+from modelfleet.controller.kube import ApiError, connect, own_namespace
 from modelfleet.manifests.names import SERVICE_LABEL, label_value
 from modelfleet.settings import Settings
 from modelfleet.sizing.supply import Supply, read_supply
@@ -29,16 +29,9 @@ def read_cluster_supply(service: Service, settings: Settings) -> Supply:
 
 
 async def _read(service: Service, settings: Settings) -> Supply:
-    owner = Owner(service.namespace or _context_namespace(), service.name)
+    owner = Owner(service.namespace or own_namespace(), service.name)
     async with connect() as kube:
-        capacity = await read_capacity(kube, owner)
+        capacity = await CapacityReader(kube, settings.namespaces).read(owner)
         selector = f"{SERVICE_LABEL}={label_value(owner.name)}"
         own = await kube.list(kinds.PODS, owner.namespace, labelSelector=selector)
     return read_supply(service.spec, settings, capacity.nodes, capacity.pods, capacity.quotas, own_pods=own)
-
-
-def _context_namespace() -> str:
-    try:
-        return str(config.list_kube_config_contexts()[1]["context"].get("namespace") or "default")
-    except config.ConfigException:
-        return "default"  # In a pod, which has no kubeconfig.

@@ -3,6 +3,7 @@
 import typer
 
 from modelfleet.cli.eval import evaluate
+from modelfleet.cli.gate import gate
 from modelfleet.cli.gateway import gateway
 from modelfleet.cli.inspect import inspect
 from modelfleet.cli.operator import crd, operator
@@ -16,6 +17,7 @@ app.command()(crd)
 app.command()(operator)
 app.command()(gateway)
 app.command(hidden=True)(inspect)
+app.command(hidden=True)(gate)
 
 
 @app.callback()

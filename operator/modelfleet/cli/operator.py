@@ -25,11 +25,11 @@ def operator(
 
     settings = read_values(values)
 
-    from modelfleet.controller.run import CannotStart, run_operator
+    from modelfleet.controller.run import CannotRun, run_operator
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("modelfleet").setLevel(logging.INFO)
     try:
         asyncio.run(run_operator(settings, health_port))
-    except CannotStart as error:
+    except CannotRun as error:
         sys.exit(f"modelfleet: {error}")

@@ -9,13 +9,14 @@ from modelfleet.api.spec import Spec
 from modelfleet.api.status import Status
 from modelfleet.controller.load_watch import LoadWatch, load_watch
 from modelfleet.controller.seen import Seen
-from modelfleet.controller.serving import plan_serving
-from modelfleet.controller.shrinking import deletion_cost_writes
-from modelfleet.controller.status import build_status, with_trouble
+from modelfleet.controller.serving import Serving, plan_serving
+from modelfleet.controller.status import Event, build_status, with_trouble
 from modelfleet.controller.target import Target, find_target
 from modelfleet.controller.trouble import Trouble
 from modelfleet.controller.writes import Write, is_service_name_taken, job_writes, serving_writes
+from modelfleet.manifests.children import chart_image
 from modelfleet.manifests.names import service_name
+from modelfleet.rollout.turns import Update
 from modelfleet.settings import Settings
 
 RECHECK_SECONDS = 30
@@ -26,9 +27,12 @@ RECHECK_SECONDS = 30
 class Outcome:
     status: Status
     writes: list[Write] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    """Beside those that the change of status gives."""
     watch: LoadWatch | None = None
     recheck_seconds: float | None = None
     waits_for_nodes: bool = False
+    update: Update | None = None
 
 
 def decide(seen: Seen, settings: Settings) -> Outcome:
@@ -42,15 +46,35 @@ def decide(seen: Seen, settings: Settings) -> Outcome:
 
     target = _name_conflict(seen) if is_service_name_taken(seen) else find_target(seen, spec, settings)
     serving = plan_serving(seen, spec, target.revision, settings)
-    rechecks = (target.recheck_seconds, RECHECK_SECONDS if serving and serving.trouble else None)
+    trial, verdict = (serving.trial, serving.verdict) if serving else (None, None)
+    is_waiting = serving and any(seen.ready_replicas(n) < count for n, count in serving.step.replicas.items())
+    rechecks = (
+        target.recheck_seconds,
+        trial.recheck_seconds if trial else None,
+        RECHECK_SECONDS if is_waiting else None,
+    )
+    jobs = [job for job in (target.job, trial.job if trial else None) if job]
     return Outcome(
         status=build_status(seen, serving, target.trouble, settings),
         writes=(deletion_cost_writes(seen, serving) + serving_writes(seen, serving) if serving else [])
-        + job_writes(seen, target.job),
+        + job_writes(seen, jobs),
+        events=[Event("Normal", "GatePassed", verdict.message)] if verdict and verdict.passed else [],
         watch=load_watch(seen, spec, serving) if serving else None,
         recheck_seconds=min((seconds for seconds in rechecks if seconds is not None), default=None),
         waits_for_nodes=target.waits_for_nodes,
+        update=_engine_update(serving, settings) if serving and not target.trouble else None,
     )
+
+
+def _engine_update(serving: Serving, settings: Settings) -> Update | None:
+    if settings.engine_updates != "rolling":
+        return None
+    newest = serving.revisions[0]
+    has_run = newest.was_ready or not serving.scale.replicas
+    is_settled = newest is serving.active and has_run and not serving.step.is_rolling
+    if newest.data.image != chart_image(newest.data, settings):
+        return Update.DUE if is_settled or newest.data.is_engine_update else None
+    return Update.UNDER_WAY if newest.data.is_engine_update and not is_settled else None
 
 
 def _name_conflict(seen: Seen) -> Target:

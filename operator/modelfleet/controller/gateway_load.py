@@ -13,8 +13,8 @@ from modelfleet.api.base import Json, Record
 from modelfleet.api.identity import ServiceKey
 from modelfleet.controller import kinds
 from modelfleet.controller.kube import ApiError, Kube
-from modelfleet.controller.scrape import fetch_text, pod_address
-from modelfleet.controller.seen import true_condition
+from modelfleet.controller.scrape import fetch_text
+from modelfleet.controller.seen import pod_address, true_condition
 from modelfleet.scaling.load import GatewayLoad
 
 _SELECTOR = "app.kubernetes.io/name=modelfleet,app.kubernetes.io/component=gateway"

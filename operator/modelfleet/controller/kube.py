@@ -2,17 +2,21 @@
 
 import json
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
 from modelfleet.api.base import Json
 from modelfleet.controller.kinds import Kind
 
+UNREACHABLE = (aiohttp.ClientError, TimeoutError)
+
+_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT_SECONDS = 30
 _PAGE_OBJECTS = 500
 _MANAGER = "modelfleet"
@@ -55,29 +59,41 @@ class Kube:
                 return
             query["continue"] = token
 
+    async def each_in(
+        self, kind: Kind, namespaces: Sequence[str], *, metadata_only: bool = False, **selectors: str
+    ) -> AsyncIterator[Json]:
+        """With no namespaces, in all of them."""
+        for namespace in namespaces or [""]:
+            async for item in self.each(kind, namespace, metadata_only=metadata_only, **selectors):
+                yield item
+
     async def list(self, kind: Kind, namespace: str | None = None, **selectors: str) -> list[Json]:
         return [item async for item in self.each(kind, namespace, metadata_only=False, **selectors)]
 
     async def create(self, kind: Kind, body: Json) -> None:
         await self._call("POST", kind.path(body["metadata"]["namespace"]), body=body)
 
-    async def apply(self, kind: Kind, body: Json) -> None:
+    async def apply(self, kind: Kind, body: Json) -> Json:
         path = kind.path(body["metadata"]["namespace"], body["metadata"]["name"])
         query = {"fieldManager": _MANAGER, "force": "true"}
-        await self._call("PATCH", path, query, body, "application/apply-patch+yaml")
+        return await self._call("PATCH", path, query, body, "application/apply-patch+yaml")
 
-    async def merge(self, kind: Kind, namespace: str, name: str, patch: Json) -> None:
+    async def merge(self, kind: Kind, namespace: str, name: str, patch: Json) -> Json:
         query = {"fieldManager": _MANAGER}
-        await self._call("PATCH", kind.path(namespace, name), query, patch, "application/merge-patch+json")
+        return await self._call(
+            "PATCH", kind.path(namespace, name), query, patch, "application/merge-patch+json"
+        )
 
-    async def replace_status(self, kind: Kind, meta: Json, status: Json) -> None:
+    async def replace_status(self, kind: Kind, meta: Json, status: Json) -> Json:
         """Refused if the object has been deleted and made again under the same name."""
         patch = [
             {"op": "test", "path": "/metadata/uid", "value": meta["uid"]},
             {"op": "add", "path": "/status", "value": status},
         ]
         path = f"{kind.path(meta['namespace'], meta['name'])}/status"
-        await self._call("PATCH", path, {"fieldManager": _MANAGER}, patch, "application/json-patch+json")
+        return await self._call(
+            "PATCH", path, {"fieldManager": _MANAGER}, patch, "application/json-patch+json"
+        )
 
     async def delete(self, kind: Kind, meta: Json) -> None:
         options = {"preconditions": {"uid": meta["uid"]}, "propagationPolicy": "Background"}
@@ -119,11 +135,22 @@ def _message_of(failure: bytes) -> str:
         return failure[:200].decode(errors="replace")
 
 
+def is_in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def own_namespace() -> str:
+    """The pod's, or else the kubeconfig's."""
+    if is_in_pod():
+        return _NAMESPACE_FILE.read_text().strip()
+    return str(config.list_kube_config_contexts()[1]["context"].get("namespace") or "default")
+
+
 @asynccontextmanager
 async def connect(kubeconfig: Path | None = None) -> AsyncIterator[Kube]:
     """Logs in as the pod's service account, or else through the kubeconfig."""
     configuration = Configuration()
-    if kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+    if kubeconfig is None and is_in_pod():
         config.load_incluster_config(client_configuration=configuration)
     else:
         await config.load_kube_config(kubeconfig and str(kubeconfig), client_configuration=configuration)

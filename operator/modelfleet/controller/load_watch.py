@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from modelfleet.api.base import Json
 from modelfleet.api.spec import Spec
-from modelfleet.controller.scrape import Endpoint, pod_address
-from modelfleet.controller.seen import Seen, true_condition
+from modelfleet.controller.scrape import Endpoint
+from modelfleet.controller.seen import Seen, pod_address
 from modelfleet.controller.serving import Serving
 from modelfleet.runtimes.base import PORT, Runtime
 from modelfleet.runtimes.registry import RUNTIMES
@@ -28,8 +28,8 @@ def load_watch(seen: Seen, spec: Spec, serving: Serving) -> LoadWatch:
     endpoints = [
         _endpoint(revision.name, pod, RUNTIMES[revision.data.plan.runtime])
         for revision in serving.revisions
-        for pod in seen.pods_of(revision.name)
-        if true_condition(pod, "Ready") and pod["status"].get("podIP")
+        if not revision.on_trial
+        for pod in seen.ready_pods_of(revision.name)
     ]
     active = serving.active.data
     # The pods are the revision's, whatever the spec now says of the engine.

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from modelfleet.api.identity import ServiceKey
 
 _FIRST_BACKOFF_SECONDS = 0.25
-_LONGEST_BACKOFF_SECONDS = 60
+_LONGEST_BACKOFF_SECONDS = 30
 
 log = logging.getLogger(__name__)
 

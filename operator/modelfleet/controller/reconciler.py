@@ -1,67 +1,106 @@
 """Observe, decide, act."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
-from modelfleet.api.identity import API_VERSION, KIND, ServiceKey
-from modelfleet.api.status import Status
-from modelfleet.controller import kinds
+from modelfleet.api.identity import ServiceKey
+from modelfleet.controller.cache import Cache
+from modelfleet.controller.capacity import CapacityReader
 from modelfleet.controller.decide import RECHECK_SECONDS, Outcome, decide
 from modelfleet.controller.kube import ApiError, Kube
 from modelfleet.controller.monitor import Monitor
-from modelfleet.controller.observe import Fingerprint, observe, read_capacity
+from modelfleet.controller.observe import observe
 from modelfleet.controller.seen import Seen
-from modelfleet.controller.status import Event, events_between, with_trouble
+from modelfleet.controller.status import events_between, with_trouble
 from modelfleet.controller.target import CapacityNeeded
 from modelfleet.controller.trouble import Trouble
-from modelfleet.controller.writes import Apply, Delete, Merge, Write
-from modelfleet.manifests.names import child_name
+from modelfleet.controller.writer import Writer
+from modelfleet.controller.writes import stops_pods
+from modelfleet.rollout.turns import Turns, Update
 from modelfleet.settings import Settings
 
-_EVENT_CHARACTERS = 1024
+_STALE_STATUSES = (404, 409, 422)
 
 log = logging.getLogger(__name__)
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, monitor: Monitor, settings: Settings) -> None:
+    def __init__(
+        self,
+        kube: Kube,
+        cache: Cache,
+        monitor: Monitor,
+        settings: Settings,
+        wake: Callable[[ServiceKey], None],
+        is_leading: Callable[[], bool],
+    ) -> None:
+        """`cache` has been filled."""
         self._kube = kube
+        self._cache = cache
         self._monitor = monitor
         self._settings = settings
-        self.fingerprints: dict[ServiceKey, Fingerprint] = {}
-        """What each service's objects were when it was last reconciled."""
-        self.waiting_for_nodes: set[ServiceKey] = set()
+        self._wake = wake
+        self._writer = Writer(kube, cache, is_leading)
+        self._capacity = CapacityReader(kube, settings.namespaces)
+        self._turns = Turns(cache.services())
+        self._waiting_for_nodes: set[ServiceKey] = set()
+
+    def nodes_changed(self) -> None:
+        self._capacity.forget()
+        for key in self._waiting_for_nodes:
+            self._wake(key)
 
     async def reconcile(self, key: ServiceKey) -> float | None:
-        observed = await observe(self._kube, key)
-        if observed is None:
+        try:
+            return await self._reconcile(key)
+        except ApiError as error:
+            if error.status in _STALE_STATUSES:
+                self._cache.doubted.add(key)
+            raise
+
+    async def _reconcile(self, key: ServiceKey) -> float | None:
+        is_read_directly = key in self._cache.doubted
+        seen = await observe(self._kube, self._cache, key)
+        if seen is None:
             self._monitor.follow(key, None)
-            self.fingerprints.pop(key, None)
-            self.waiting_for_nodes.discard(key)
+            self._waiting_for_nodes.discard(key)
+            self._pass_turn(key, None)
             return None
-        seen, fingerprint = observed
         outcome = await self._decide(key, seen)
-        if refusal := await self._carry_out(key, outcome.writes):
+        if not is_read_directly and stops_pods(seen, outcome.writes):
+            # A missed event may delay the service, but must never cost it a replica.
+            self._cache.doubted.add(key)
+            return await self._reconcile(key)
+
+        has_changed, refusal = await self._writer.carry_out(seen, outcome.writes)
+        if refusal:
             status = with_trouble(seen, outcome.status, refusal)
             outcome = replace(outcome, status=status, recheck_seconds=RECHECK_SECONDS)
-        await self._publish(seen, outcome.status)
+        events = events_between(seen.status, outcome.status) + outcome.events
+        await self._writer.publish(seen, outcome.status, events)
         self._monitor.follow(key, outcome.watch)
-        self.fingerprints[key] = fingerprint
+        self._pass_turn(key, outcome.update)
         if not outcome.waits_for_nodes:
-            self.waiting_for_nodes.discard(key)
-        return outcome.recheck_seconds
+            self._waiting_for_nodes.discard(key)
+        # The watches will not announce what the cache already has.
+        return 0 if has_changed else outcome.recheck_seconds
+
+    def _pass_turn(self, key: ServiceKey, update: Update | None) -> None:
+        if following := self._turns.record(key, update):
+            log.info("%s: taking the chart's engine image", following)
+            self._wake(following)
 
     async def _decide(self, key: ServiceKey, seen: Seen) -> Outcome:
         readings = self._monitor.readings(key, seen.owner.uid)
         seen = replace(seen, history=readings.history, kv_cache_tokens=readings.kv_cache_tokens)
+        seen = replace(seen, may_update=self._turns.current == key)
         try:
             return self._decide_or_stall(key, seen)
         except CapacityNeeded:
             # Before the read, so that a node which arrives during it still wakes this service.
-            self.waiting_for_nodes.add(key)
-            return self._decide_or_stall(
-                key, replace(seen, capacity=await read_capacity(self._kube, seen.owner))
-            )
+            self._waiting_for_nodes.add(key)
+            return self._decide_or_stall(key, replace(seen, capacity=await self._capacity.read(seen.owner)))
 
     def _decide_or_stall(self, key: ServiceKey, seen: Seen) -> Outcome:
         try:
@@ -77,62 +116,3 @@ class Reconciler:
                 with_trouble(seen, seen.status, Trouble("OperatorError", message)),
                 recheck_seconds=RECHECK_SECONDS,
             )
-
-    async def _carry_out(self, key: ServiceKey, writes: list[Write]) -> Trouble | None:
-        """Returns a refusal that trying again would not mend. What is running still gets its writes."""
-        refusal = None
-        for write in writes:
-            try:
-                await self._write(key, write)
-            except ApiError as error:
-                if write.kind == kinds.PODS and isinstance(write, Merge):
-                    continue  # A deletion cost is only a hint, and its pod may be gone.
-                if not isinstance(write, Apply) or not error.is_refusal:
-                    raise
-                refusal = Trouble("Rejected", f"The API server refused the {write.body['kind']}: {error}")
-                if write.kind == kinds.REVISIONS:
-                    break  # Nothing may run that could not be replayed.
-        return refusal
-
-    async def _write(self, key: ServiceKey, write: Write) -> None:
-        match write:
-            case Apply(kind, body):
-                await self._kube.apply(kind, body)
-                log.info("%s: applied %s/%s", key, kind.plural, body["metadata"]["name"])
-            case Merge(kind, name, patch):
-                await self._kube.merge(kind, key.namespace, name, patch)
-            case Delete(kind, meta):
-                await self._kube.delete(kind, meta)
-                log.info("%s: deleted %s/%s", key, kind.plural, meta["name"])
-
-    async def _publish(self, seen: Seen, status: Status) -> None:
-        if status.to_json() == seen.status.to_json():
-            return
-        await self._kube.replace_status(kinds.INFERENCE_SERVICES, seen.resource["metadata"], status.to_json())
-        for event in events_between(seen.status, status):
-            await self._post(seen, event)
-
-    async def _post(self, seen: Seen, event: Event) -> None:
-        owner, at = seen.owner, seen.timestamp
-        log.info("%s/%s: %s: %s", owner.namespace, owner.name, event.reason, event.message)
-        body = {
-            "metadata": {"namespace": owner.namespace, "generateName": child_name(owner.name, "event-")},
-            "involvedObject": {
-                "apiVersion": API_VERSION,
-                "kind": KIND,
-                "namespace": owner.namespace,
-                "name": owner.name,
-                "uid": owner.uid,
-            },
-            "type": event.type,
-            "reason": event.reason,
-            "message": event.message[:_EVENT_CHARACTERS],
-            "source": {"component": "modelfleet"},
-            "firstTimestamp": at,
-            "lastTimestamp": at,
-            "count": 1,
-        }
-        try:
-            await self._kube.create(kinds.EVENTS, body)
-        except ApiError as error:
-            log.warning("%s/%s: the Event was refused: %s", owner.namespace, owner.name, error)

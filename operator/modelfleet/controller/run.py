@@ -2,6 +2,10 @@
 
 import asyncio
 import logging
+import secrets
+import signal
+import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -13,11 +17,13 @@ from kopf._core.engines.peering import Identity
 from kubernetes.aio.config import ConfigException
 
 from modelfleet.controller import kinds
-from modelfleet.controller.kube import ApiError, Kube, connect
+from modelfleet.controller.cache import Cache
+from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube, connect, is_in_pod, own_namespace
+from modelfleet.controller.lease import Lease, LeaseLost
 from modelfleet.controller.monitor import Monitor
 from modelfleet.controller.queue import WorkQueue
 from modelfleet.controller.reconciler import Reconciler
-from modelfleet.controller.watches import keep_resyncing, watch_handlers, watch_settings
+from modelfleet.controller.watches import Watches, watch_settings
 from modelfleet.settings import Settings
 
 _WORKERS = 8
@@ -27,29 +33,66 @@ _CRD_WAIT_SECONDS = 10
 log = logging.getLogger(__name__)
 
 
-class CannotStart(Exception):
+class CannotRun(Exception):
     pass
 
 
 async def run_operator(settings: Settings, health_port: int | None) -> None:
+    queue = WorkQueue()
     try:
         async with connect() as kube:
-            await _check_access(kube)
-            await _operate(kube, settings, health_port)
+            await _check_access(kube, settings)
+            async with _health_server(queue, health_port):
+                lease = Lease(kube, own_namespace(), _identity())
+                if await _wait_to_lead(lease):
+                    try:
+                        await _operate(kube, settings, queue, lease)
+                    finally:
+                        await lease.release()
     except ConfigException as error:
-        raise CannotStart(f"no cluster to log in to ({error}). Set KUBECONFIG.") from error
+        raise CannotRun(f"no cluster to log in to ({error}). Set KUBECONFIG.") from error
+    except ApiError as error:
+        raise CannotRun(f"cannot take the Lease: {error}") from error
+    except ExceptionGroup as errors:
+        if isinstance(first := errors.exceptions[0], LeaseLost | ApiError):
+            raise CannotRun(f"stopped: {first}") from first
+        raise
 
 
-async def _operate(kube: Kube, settings: Settings, health_port: int | None) -> None:
-    queue = WorkQueue()
+def _identity() -> str:
+    """A pod's container never runs twice at once, so after a restart it may resume its own Lease."""
+    return socket.gethostname() + ("" if is_in_pod() else f"_{secrets.token_hex(4)}")
+
+
+async def _wait_to_lead(lease: Lease) -> bool:
+    """False if it is told to stop first."""
+    acquiring = asyncio.create_task(lease.acquire())
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, acquiring.cancel)
+    await asyncio.wait([acquiring])
+    if acquiring.cancelled():
+        return False
+    acquiring.result()
+    # Until kopf sets its own. Nothing has been written yet.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, sys.exit)
+    return True
+
+
+async def _operate(kube: Kube, settings: Settings, queue: WorkQueue, lease: Lease) -> None:
     scraper = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
     )
-    async with scraper, _health_server(queue, health_port), asyncio.TaskGroup() as group:
+    async with scraper, asyncio.TaskGroup() as group:
+        tasks = [group.create_task(lease.keep())]
+        cache = Cache()
+        watches = Watches(kube, settings.namespaces, cache, queue)
+        await watches.fill()
         monitor = Monitor(scraper, queue.add, kube, settings)
-        reconciler = Reconciler(kube, monitor, settings)
-        tasks = [group.create_task(queue.serve(reconciler.reconcile)) for _ in range(_WORKERS)]
-        tasks.append(group.create_task(keep_resyncing(kube, queue, reconciler)))
+        reconciler = Reconciler(kube, cache, monitor, settings, queue.add, lambda: lease.is_held)
+        tasks += [group.create_task(queue.serve(reconciler.reconcile)) for _ in range(_WORKERS)]
+        tasks.append(group.create_task(watches.keep_resyncing()))
 
         # Before kopf's own ending, which would wait for tasks that it does not know.
         async def stop(**_: Any) -> None:
@@ -57,13 +100,14 @@ async def _operate(kube: Kube, settings: Settings, health_port: int | None) -> N
                 task.cancel()
             monitor.stop()
 
-        registry = watch_handlers(queue, reconciler)
+        registry = watches.handlers(reconciler)
         kopf.on.cleanup(registry=registry)(stop)
-        log.info("watching InferenceServices in every namespace")
+        log.info("watching InferenceServices in %s", ", ".join(settings.namespaces) or "every namespace")
         await kopf.operator(
             registry=registry,
             settings=watch_settings(),
-            clusterwide=True,
+            namespaces=settings.namespaces,
+            clusterwide=not settings.namespaces,
             standalone=True,
             # kopf would look up the user's name, which a pod's user id does not have.
             identity=Identity("modelfleet"),
@@ -71,19 +115,19 @@ async def _operate(kube: Kube, settings: Settings, health_port: int | None) -> N
         await stop()
 
 
-async def _check_access(kube: Kube) -> None:
+async def _check_access(kube: Kube, settings: Settings) -> None:
     """kopf looks for the CRD once, and without it would run for ever and watch nothing."""
     for _ in range(_CRD_WAIT_SECONDS):
         try:
-            await anext(kube.each(kinds.INFERENCE_SERVICES, metadata_only=True), None)
+            await anext(kube.each_in(kinds.INFERENCE_SERVICES, settings.namespaces, metadata_only=True), None)
             return
         except ApiError as error:
             if error.status != 404:
-                raise CannotStart(f"cannot list InferenceServices: {error}") from error
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise CannotStart(f"the API server does not answer: {error or 'timed out'}") from error
+                raise CannotRun(f"cannot list InferenceServices: {error}") from error
+        except UNREACHABLE as error:
+            raise CannotRun(f"the API server does not answer: {str(error) or 'timed out'}") from error
         await asyncio.sleep(1)
-    raise CannotStart("the CRD is not installed. Run: modelfleet crd | kubectl apply --server-side -f -")
+    raise CannotRun("the CRD is not installed. Run: modelfleet crd | kubectl apply --server-side -f -")
 
 
 @asynccontextmanager

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import aiohttp
 
-from modelfleet.api.base import Json
 from modelfleet.runtimes.base import MetricNames
 from modelfleet.scaling.gauges import Series, TokenCounts
 from modelfleet.scaling.load import Load
@@ -22,14 +21,6 @@ class Endpoint:
     """Host and port."""
     metrics_path: str
     metrics: MetricNames
-
-
-def pod_address(pod: Json, port_name: str, default_port: int) -> str:
-    address = pod["status"]["podIP"]
-    host = f"[{address}]" if ":" in address else address
-    ports = (port for container in pod["spec"]["containers"] for port in container.get("ports", []))
-    number = next((port["containerPort"] for port in ports if port.get("name") == port_name), default_port)
-    return f"{host}:{number}"
 
 
 async def fetch_text(session: aiohttp.ClientSession, url: str, timeout_seconds: float) -> str | None:

@@ -30,6 +30,7 @@ class Seen:
     stored_revisions: dict[str, Json] = field(default_factory=dict)
     deployments: dict[str, Json] = field(default_factory=dict)
     jobs: dict[str, Json] = field(default_factory=dict)
+    budgets: dict[str, Json] = field(default_factory=dict)
     pods: list[Json] = field(default_factory=list)
     service: Json | None = None
     """The Service of the name that we need, whoever owns it."""
@@ -37,6 +38,8 @@ class Seen:
     history: History = field(default_factory=History)
     kv_cache_tokens: dict[str, int] = field(default_factory=dict)
     """As measured, by revision."""
+    may_update: bool = False
+    """Whether it is this service's turn to take the chart's newer image."""
 
     @cached_property
     def owner(self) -> Owner:
@@ -75,11 +78,36 @@ class Seen:
             and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
         ]
 
+    def ready_pods_of(self, revision: str) -> list[Json]:
+        return [p for p in self.pods_of(revision) if true_condition(p, "Ready") and p["status"].get("podIP")]
+
+    @property
+    def is_making_room(self) -> bool:
+        """Whether a stopping pod is about to give its room back."""
+        return any("deletionTimestamp" in pod["metadata"] for pod in self.pods)
+
     def ready_replicas(self, revision: str) -> int:
         return int(self.deployments.get(revision, {}).get("status", {}).get("readyReplicas", 0))
 
     def seconds_since(self, timestamp: str) -> float:
         return (self.now - datetime.fromisoformat(timestamp)).total_seconds()
+
+
+def pod_address(pod: Json, port_name: str, default_port: int) -> str:
+    address = pod["status"]["podIP"]
+    host = f"[{address}]" if ":" in address else address
+    ports = (port for container in pod["spec"]["containers"] for port in container.get("ports", []))
+    number = next((port["containerPort"] for port in ports if port.get("name") == port_name), default_port)
+    return f"{host}:{number}"
+
+
+def is_owned_by(item: Json, uid: str | None) -> bool:
+    return any(owner["uid"] == uid for owner in item["metadata"].get("ownerReferences", []))
+
+
+def condition_of(item: Json, kind: str) -> Json:
+    """Empty if it has none."""
+    return next((c for c in item.get("status", {}).get("conditions") or [] if c["type"] == kind), {})
 
 
 def true_condition(item: Json, *kinds: str) -> Json | None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from modelfleet.api.spec import Spec
 from modelfleet.controller.seen import Seen
 from modelfleet.controller.target import sizing_for_traffic
+from modelfleet.controller.trial import Trial, follow_trial
 from modelfleet.controller.trouble import Trouble, revision_trouble
 from modelfleet.manifests.children import IN_PLACE_ANNOTATION
+from modelfleet.rollout.gate import Verdict
 from modelfleet.rollout.revision import StoredRevision
-from modelfleet.rollout.step import Fleet, Step, next_step
+from modelfleet.rollout.step import Fleet, Step, next_step, trial_step
 from modelfleet.scaling.demand import ScaleDecision, ScaleReason
 from modelfleet.scaling.replicas import choose_replicas
 from modelfleet.settings import Settings
@@ -20,12 +22,15 @@ class Serving:
     revisions: list[StoredRevision]
     """All of them, newest first, as they should now be stored."""
     active: StoredRevision
-    """The one that should end up with every replica: the newest, unless that was undone."""
+    """The one that should end up with every replica: the newest, unless that is on trial or undone."""
     sizing: Sizing
     scale: ScaleDecision
     step: Step
     trouble: Trouble | None
     """Of the active revision's pods."""
+    trial: Trial | None
+    verdict: Verdict | None
+    """Only at the moment that the quality gate gives one."""
 
 
 def plan_serving(seen: Seen, spec: Spec, target: StoredRevision | None, settings: Settings) -> Serving | None:
@@ -33,32 +38,59 @@ def plan_serving(seen: Seen, spec: Spec, target: StoredRevision | None, settings
     revisions = [target, *(r for r in seen.revisions if r.name != target.name)] if target else seen.revisions
     if not revisions:
         return None
-    newest, *rest = (replace(r, was_ready=r.was_ready or seen.ready_replicas(r.name) > 0) for r in revisions)
-    proven = [revision for revision in rest if revision.was_ready and revision.name in seen.deployments]
-    if proven and not newest.was_ready and not newest.undone:
-        newest = replace(newest, undone=_reason_to_undo(revision_trouble(seen, newest.name), spec))
-
-    active, older = newest, proven
-    if newest.undone and (fallbacks := proven or [revision for revision in rest if revision.was_ready]):
-        active, older = fallbacks[0], proven[1:]
+    newest, *rest = (
+        replace(r, was_ready=r.was_ready or (not r.on_trial and seen.ready_replicas(r.name) > 0))
+        for r in revisions
+    )
+    good = [revision for revision in rest if revision.was_ready]
+    running = [revision for revision in good if revision.name in seen.deployments]
+    fallback = next(iter(running or good), None)
+    newest, standing = _judged(seen, spec, newest, fallback, settings)
+    active, older = newest, running
+    if fallback and (newest.undone or newest.on_trial):
+        active, older = fallback, running[1:]
 
     sizing = sizing_for_traffic(active.data, spec, settings) or _sizing_as_it_stands(seen, active)
     scale = choose_replicas(spec, sizing, _last_decision(seen), seen.history)
-    trouble = revision_trouble(seen, active.name)
-    # A stopping pod is about to give its room back.
-    is_making_room = any("deletionTimestamp" in pod["metadata"] for pod in seen.pods)
-    wanted = replace(
-        _fleet(seen, active), lacks_room=bool(trouble and trouble.lacks_room) and not is_making_room
+    wanted = _fleet(seen, active)
+    may_stop_first = spec.rollout.strategy == "Auto" and (not spec.quality_gate or wanted.ready > 0)
+    step = next_step(scale.replicas, wanted, [_fleet(seen, revision) for revision in older], may_stop_first)
+    trial = standing if isinstance(standing, Trial) else None
+    # A trial waits for an earlier rollout to end, since the Service can be held to only one revision.
+    if trial and not step.is_rolling and spec.replicas != 0:
+        step = trial_step(scale.replicas, _fleet(seen, newest), wanted, may_stop_first)
+    return Serving(
+        revisions=[newest, *rest],
+        active=active,
+        sizing=sizing,
+        scale=scale,
+        step=step,
+        trouble=revision_trouble(seen, active.name),
+        trial=trial,
+        verdict=standing if isinstance(standing, Verdict) else None,
     )
-    fleets = [_fleet(seen, revision) for revision in older]
-    step = next_step(scale.replicas, wanted, fleets, may_stop_first=spec.rollout.strategy == "Auto")
-    return Serving([newest, *rest], active, sizing, scale, step, trouble)
 
 
-def _reason_to_undo(trouble: Trouble | None, spec: Spec) -> str | None:
-    if not trouble or not trouble.is_fatal or (trouble.lacks_room and spec.rollout.strategy == "SurgeOnly"):
-        return None
-    return trouble.message
+def _judged(
+    seen: Seen, spec: Spec, newest: StoredRevision, fallback: StoredRevision | None, settings: Settings
+) -> tuple[StoredRevision, Trial | Verdict | None]:
+    """The newest revision, marked as on trial, passed or undone, if there is a good one to return to."""
+    if newest.was_ready or newest.undone:
+        return newest, None
+    gate = spec.quality_gate if fallback else None
+    newest = replace(newest, on_trial=gate is not None)
+    trouble = revision_trouble(seen, newest.name)
+    waits_for_room = gate is not None or spec.rollout.strategy == "SurgeOnly"
+    if fallback and trouble and trouble.is_fatal and not (trouble.lacks_room and waits_for_room):
+        return replace(newest, undone=f"It never became ready. {trouble.message}"), None
+    if not gate or not fallback:
+        return newest, None
+    standing = follow_trial(seen, spec, gate, newest.name, fallback.name, settings)
+    if isinstance(standing, Trial):
+        return newest, standing
+    if standing.passed:
+        return replace(newest, on_trial=False, was_ready=True), standing
+    return replace(newest, undone=f"It failed the quality gate. {standing.message}"), standing
 
 
 def _sizing_as_it_stands(seen: Seen, active: StoredRevision) -> Sizing:
@@ -81,8 +113,10 @@ def _fleet(seen: Seen, revision: StoredRevision) -> Fleet:
     if not (deployment := seen.deployments.get(revision.name)):
         return fleet
     in_place_of = deployment["metadata"].get("annotations", {}).get(IN_PLACE_ANNOTATION, "")
+    trouble = revision_trouble(seen, revision.name)
     return replace(
         fleet,
+        lacks_room=bool(trouble and trouble.lacks_room) and not seen.is_making_room,
         replicas=deployment["spec"]["replicas"],
         ready=seen.ready_replicas(revision.name),
         scheduled=sum("nodeName" in pod["spec"] for pod in seen.pods_of(revision.name)),

@@ -8,8 +8,7 @@ from modelfleet.controller.seen import Seen
 from modelfleet.controller.serving import Serving
 from modelfleet.controller.trouble import Trouble
 from modelfleet.manifests import names
-from modelfleet.manifests.children import service_url
-from modelfleet.runtimes.registry import RUNTIMES
+from modelfleet.manifests.children import chart_image, service_url
 from modelfleet.scaling.demand import ScaleReason
 from modelfleet.settings import Settings
 from modelfleet.sizing.planner import capacity_warning
@@ -26,7 +25,8 @@ class Event:
 
 def build_status(seen: Seen, serving: Serving | None, trouble: Trouble | None, settings: Settings) -> Status:
     """`trouble` is what keeps the spec from becoming a revision that runs."""
-    ready = sum(map(seen.ready_replicas, seen.deployments))
+    on_trial = {revision.name for revision in (serving.revisions if serving else ()) if revision.on_trial}
+    ready = sum(map(seen.ready_replicas, seen.deployments.keys() - on_trial))
     selector = ",".join(f"{key}={value}" for key, value in names.labels(seen.owner, "engine").items())
     counts = Status(
         replicas=sum(live.get("status", {}).get("replicas", 0) for live in seen.deployments.values()),
@@ -81,7 +81,9 @@ def events_between(before: Status, after: Status) -> list[Event]:
 def _progress(seen: Seen, serving: Serving) -> Trouble | None:
     if undone := serving.revisions[0].undone:
         retry = f"Change the spec, or set the annotation {REFRESH_ANNOTATION} to a new value to try again."
-        return Trouble("RolledBack", f"The new revision never became ready and was undone. {undone} {retry}")
+        return Trouble("RolledBack", f"The new revision was undone. {undone}\n{retry}")
+    if serving.trial:
+        return serving.trial.trouble
     ready, desired = seen.ready_replicas(serving.active.name), serving.scale.replicas
     if serving.trouble and serving.trouble.is_stalled and (not ready or serving.step.is_rolling):
         return serving.trouble
@@ -112,12 +114,14 @@ def _readiness(ready: int, serving: Serving | None, trouble: Trouble | None) -> 
 
 def _up_to_date(seen: Seen, serving: Serving, settings: Settings) -> Condition:
     data = serving.active.data
-    image = RUNTIMES[data.plan.runtime].image(data.planned_for, settings)
+    image = chart_image(data, settings)
     if image == data.image:
         return _condition(seen, "UpToDate", True, "CurrentImage", "")
-    message = (
-        f"The chart names {image}. Set the annotation {REFRESH_ANNOTATION} to a new value to roll it out."
-    )
+    message = f"The chart names {image}. "
+    if settings.engine_updates == "rolling":
+        message += "Services take it one at a time, and wait while one fails to."
+    else:
+        message += f"Set the annotation {REFRESH_ANNOTATION} to a new value to roll it out."
     return _condition(seen, "UpToDate", False, "NewImage", message)
 
 

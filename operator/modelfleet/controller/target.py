@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from modelfleet.api.base import Json
 from modelfleet.api.spec import Spec
-from modelfleet.controller.inspection import Unread, read_inspection
+from modelfleet.controller.jobs import Unread, read_job
 from modelfleet.controller.seen import Capacity, Seen
-from modelfleet.controller.trouble import Trouble
-from modelfleet.manifests.children import new_revision
+from modelfleet.controller.trouble import Trouble, revision_trouble
+from modelfleet.inspection.report import Report
+from modelfleet.manifests.children import chart_image, new_revision
 from modelfleet.manifests.inspection_job import inspection_job
 from modelfleet.rollout.revision import Revision, StoredRevision
 from modelfleet.runtimes.registry import RUNTIMES, runtime_for
@@ -35,37 +36,28 @@ class Target:
 
 
 def find_target(seen: Seen, spec: Spec, settings: Settings) -> Target:
-    next_number = max((revision.number for revision in seen.revisions), default=0) + 1
-    if stored := _stored_revision_for(seen, spec, settings):
-        is_newest = stored.number == next_number - 1
-        return Target(stored if is_newest else replace(stored, number=next_number))
+    if candidates := _stored_revisions_for(seen, spec, settings):
+        stored = candidates[0]
+        if seen.may_update and stored.data.image != chart_image(stored.data, settings):
+            return Target(_on_chart_image(seen, candidates, settings))
+        return Target(_on_next_card(seen, spec, stored, settings) or _as_newest(seen, stored))
 
-    runtime = runtime_for(spec, settings)
     try:
-        runtime.check(spec)
+        runtime_for(spec, settings).check(spec)
     except Unplannable as refusal:
         return Target(trouble=Trouble(refusal.reason, refusal.message))
 
     facts, job = _facts(seen, spec, settings)
     if isinstance(facts, Unread):
-        retry = facts.retry_in_seconds
-        is_due = retry is not None and retry <= 0
-        return Target(trouble=facts.trouble, job=None if is_due else job, recheck_seconds=retry)
-
-    capacity = Capacity([], [], []) if spec.hardware.cpu else seen.capacity
-    if capacity is None:
-        raise CapacityNeeded
+        job = None if facts.is_due else job
+        return Target(trouble=facts.trouble, job=job, recheck_seconds=facts.retry_in_seconds)
     try:
-        supply = read_supply(
-            spec, settings, capacity.nodes, capacity.pods, capacity.quotas, own_pods=seen.pods
-        )
-        sizing = size_service(spec, facts, runtime.profile, supply)
+        return Target(_planned(seen, spec, facts, settings), job=job)
     except Unplannable as refusal:
         trouble = Trouble(refusal.reason, refusal.message)
         if spec.hardware.cpu:
             return Target(trouble=trouble, job=job)
         return Target(trouble=trouble, job=job, recheck_seconds=_REPLAN_SECONDS, waits_for_nodes=True)
-    return Target(new_revision(seen.owner, spec, seen.refresh, facts, sizing, settings, next_number), job=job)
 
 
 def sizing_for_traffic(revision: Revision, spec: Spec, settings: Settings) -> Sizing | None:
@@ -77,10 +69,60 @@ def sizing_for_traffic(revision: Revision, spec: Spec, settings: Settings) -> Si
     return size_on_shape(asked, revision.facts, profile, revision.shape, settings)
 
 
-def _stored_revision_for(seen: Seen, spec: Spec, settings: Settings) -> StoredRevision | None:
+def _stored_revisions_for(seen: Seen, spec: Spec, settings: Settings) -> list[StoredRevision]:
+    """Best first: planned for this very traffic, then the newest."""
     candidates = [r for r in seen.revisions_in_use if r.data.has_pod_settings_of(spec, seen.refresh)]
     candidates.sort(key=lambda revision: not revision.data.has_traffic_of(spec))
-    return next((r for r in candidates if sizing_for_traffic(r.data, spec, settings)), None)
+    return [r for r in candidates if sizing_for_traffic(r.data, spec, settings)]
+
+
+def _next_number(seen: Seen) -> int:
+    return max((revision.number for revision in seen.revisions), default=0) + 1
+
+
+def _as_newest(seen: Seen, stored: StoredRevision) -> StoredRevision:
+    return stored if stored is seen.revisions[0] else replace(stored, number=_next_number(seen))
+
+
+def _planned(
+    seen: Seen, spec: Spec, facts: ModelFacts, settings: Settings, cards_tried: tuple[str, ...] = ()
+) -> StoredRevision:
+    capacity = Capacity([], [], []) if spec.hardware.cpu else seen.capacity
+    if capacity is None:
+        raise CapacityNeeded
+    supply = read_supply(spec, settings, capacity.nodes, capacity.pods, capacity.quotas, own_pods=seen.pods)
+    supply = replace(supply, offers=tuple(o for o in supply.offers if o.card.name not in cards_tried))
+    sizing = size_service(spec, facts, runtime_for(spec, settings).profile, supply)
+    revision = new_revision(seen.owner, spec, seen.refresh, facts, sizing, settings, _next_number(seen))
+    return replace(revision, data=revision.data.model_copy(update={"cards_tried": list(cards_tried)}))
+
+
+def _on_next_card(
+    seen: Seen, spec: Spec, stored: StoredRevision, settings: Settings
+) -> StoredRevision | None:
+    """For a revision that has never found a node. A scale-up that waits is no reason to move."""
+    gpu = stored.data.shape.gpu
+    if not gpu or stored.was_ready or stored.undone:
+        return None
+    trouble = revision_trouble(seen, stored.name)
+    if not trouble or trouble.reason != "Unschedulable" or not trouble.is_fatal:
+        return None
+    try:
+        return _planned(seen, spec, stored.data.facts, settings, (*stored.data.cards_tried, gpu.name))
+    except Unplannable:
+        return None
+
+
+def _on_chart_image(seen: Seen, candidates: list[StoredRevision], settings: Settings) -> StoredRevision:
+    """The same commit and plan on the chart's image: pods that already run it, or else new ones."""
+    data = candidates[0].data
+    image = chart_image(data, settings)
+    if running := next((revision for revision in candidates if revision.data.image == image), None):
+        return _as_newest(seen, running)
+    revision = new_revision(
+        seen.owner, data.planned_for, data.refresh, data.facts, data.sizing, settings, _next_number(seen)
+    )
+    return replace(revision, data=revision.data.model_copy(update={"is_engine_update": True}))
 
 
 def _facts(seen: Seen, spec: Spec, settings: Settings) -> tuple[ModelFacts | Unread, Json | None]:
@@ -88,4 +130,13 @@ def _facts(seen: Seen, spec: Spec, settings: Settings) -> tuple[ModelFacts | Unr
     if known and known.planned_for.draft_source == spec.draft_source:
         return known.facts, None
     job = inspection_job(seen.owner, spec, seen.refresh, known.facts.commit if known else None, settings)
-    return read_inspection(seen, job["metadata"]["name"]), job
+    reading = Trouble("Inspecting", f"Job {job['metadata']['name']} is reading the model.", is_stalled=False)
+    return read_job(seen, job, _read_report, reading, "InspectionFailed"), job
+
+
+def _read_report(text: str) -> ModelFacts | Trouble:
+    report = Report.model_validate_json(text)
+    if report.failure:
+        return Trouble(report.failure.reason, report.failure.message)
+    assert report.facts
+    return report.facts

@@ -1,25 +1,27 @@
-"""Turns the cluster's changes into names on the work queue. An event only says where to look."""
+"""Brings the cluster's changes into the cache, and their services' names to the work queue."""
 
 import asyncio
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-import aiohttp
 import kopf
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
 from modelfleet.controller import kinds
-from modelfleet.controller.kube import ApiError, Kube
-from modelfleet.controller.observe import fingerprint
+from modelfleet.controller.cache import Cache, Versions, service_of
+from modelfleet.controller.kinds import Kind
+from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube
 from modelfleet.controller.queue import WorkQueue
 from modelfleet.controller.reconciler import Reconciler
-from modelfleet.manifests.names import NAME_ANNOTATION, SERVICE_LABEL, label_value
+from modelfleet.manifests.names import SERVICE_LABEL
 
 _RESYNC_SECONDS = 120
+_SETTLE_SECONDS = 5
+_WATCHED = (kinds.INFERENCE_SERVICES, *kinds.CHILDREN)
 
 log = logging.getLogger(__name__)
 
@@ -34,59 +36,82 @@ def watch_settings() -> kopf.OperatorSettings:
     settings.watching.chunk_size = 500
     settings.networking.request_timeout = 30
     settings.networking.connect_timeout = 10
+    # kopf keeps a task and the last body of each object that changed for this long.
+    settings.queueing.idle_timeout = 0.1
     for kind in kinds.CHILDREN:
         settings.watching.label_selectors[kind.group, kind.version, kind.plural] = SERVICE_LABEL
     return settings
 
 
-def watch_handlers(queue: WorkQueue, reconciler: Reconciler) -> kopf.OperatorRegistry:
-    """Only `on.event`: kopf's other handlers write annotations or finalizers on users' objects."""
-    registry = kopf.OperatorRegistry()
+class Watches:
+    def __init__(self, kube: Kube, namespaces: Sequence[str], cache: Cache, queue: WorkQueue) -> None:
+        self._kube = kube
+        self._namespaces = namespaces
+        self._cache = cache
+        self._queue = queue
+        self._had_gap = asyncio.Event()
 
-    async def service_changed(meta: kopf.Meta, **_: Any) -> None:
-        queue.add(ServiceKey(meta["namespace"], meta["name"]))
+    async def fill(self) -> None:
+        """Nothing may be decided before this: a child that is not yet listed would seem to be missing."""
+        async for kind, item in self._everything(metadata_only=False):
+            self._cache.put(kind, item)
+        for key in sorted(self._cache.services()):
+            self._queue.add(key)
+        self._had_gap.set()
 
-    async def child_changed(meta: kopf.Meta, **_: Any) -> None:
-        queue.add(_owning_service(meta))
+    def handlers(self, reconciler: Reconciler) -> kopf.OperatorRegistry:
+        """Only `on.event`: kopf's other handlers write annotations or finalizers on users' objects."""
+        registry = kopf.OperatorRegistry()
 
-    async def node_changed(**_: Any) -> None:
-        for key in reconciler.waiting_for_nodes:
-            queue.add(key)
+        async def changed(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+            item: Any = event["object"]
+            if event["type"] is None:
+                self._had_gap.set()  # A list, which does not say what was deleted since the last watch.
+            is_gone = event["type"] == "DELETED"
+            if self._cache.drop(param, item["metadata"]) if is_gone else self._cache.put(param, item):
+                self._queue.add(service_of(param, item["metadata"]))
 
-    kopf.on.login(registry=registry)(kopf.login_via_client)
-    kopf.on.event(*kinds.INFERENCE_SERVICES, registry=registry)(service_changed)
-    kopf.on.event(*kinds.NODES, registry=registry)(node_changed)
-    for kind in kinds.CHILDREN:
-        kopf.on.event(*kind, labels={SERVICE_LABEL: kopf.PRESENT}, registry=registry)(child_changed)
-    return registry
+        async def node_changed(**_: Any) -> None:
+            reconciler.nodes_changed()
 
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+        kopf.on.event(*kinds.NODES, registry=registry)(node_changed)
+        for kind in _WATCHED:
+            kopf.on.event(*kind, param=kind, id=kind.plural, registry=registry)(changed)
+        return registry
 
-async def keep_resyncing(kube: Kube, queue: WorkQueue, reconciler: Reconciler) -> None:
-    while True:
-        await asyncio.sleep(_RESYNC_SECONDS)
-        try:
-            await resync(kube, queue, reconciler)
-        except (ApiError, aiohttp.ClientError, TimeoutError) as error:
-            log.warning("the resync failed: %r", error)
+    async def keep_resyncing(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._had_gap.wait(), _RESYNC_SECONDS)
+            await asyncio.sleep(_SETTLE_SECONDS)
+            self._had_gap.clear()
+            try:
+                await self.resync()
+            except (ApiError, *UNREACHABLE) as error:
+                log.warning("the resync failed: %r", error)
+                self._had_gap.set()
 
+    async def resync(self) -> None:
+        """Finds what the watches missed, with one list a kind however many services there are."""
+        self._cache.forget_old_deletions()
+        before = {key: self._cache.versions(key) for key in self._cache.services()}
+        listed: dict[ServiceKey, Versions] = defaultdict(dict)
+        async for kind, item in self._everything(metadata_only=True):
+            meta = item["metadata"]
+            listed[service_of(kind, meta)][kind, meta["name"]] = int(meta["resourceVersion"])
+        await asyncio.sleep(1)  # For events that are on their way.
+        for key in before.keys() | listed.keys():
+            was, now = before.get(key, {}), self._cache.versions(key)
+            unmoved = (place for place in was.keys() | listed[key].keys() if was.get(place) == now.get(place))
+            if any(listed[key].get(place) != now.get(place) for place in unmoved):
+                self._cache.doubted.add(key)
+                self._queue.add(key)
 
-async def resync(kube: Kube, queue: WorkQueue, reconciler: Reconciler) -> None:
-    """Finds what the watches missed, with one list a kind however many services there are."""
-    objects: dict[ServiceKey, list[Json]] = defaultdict(list)
-    async for item in kube.each(kinds.INFERENCE_SERVICES, metadata_only=True):
-        objects[ServiceKey(item["metadata"]["namespace"], item["metadata"]["name"])].append(item)
-    for kind in kinds.CHILDREN:
-        async for item in kube.each(kind, metadata_only=True, labelSelector=SERVICE_LABEL):
-            if (key := _owning_service(item["metadata"])) in objects:
-                objects[key].append(item)
-    for key in objects.keys() | reconciler.fingerprints.keys():
-        if fingerprint(objects[key]) != reconciler.fingerprints.get(key):
-            queue.add(key)
-
-
-def _owning_service(meta: Mapping[str, Any]) -> ServiceKey:
-    label = meta["labels"][SERVICE_LABEL]
-    name = meta.get("annotations", {}).get(NAME_ANNOTATION, label)
-    # Anyone can write an annotation, and the name goes into a request's path.
-    is_sound = label_value(name) == label and re.fullmatch(r"[a-z0-9][-a-z0-9.]*", name)
-    return ServiceKey(meta["namespace"], name if is_sound else label or "-")
+    async def _everything(self, metadata_only: bool) -> AsyncIterator[tuple[Kind, Json]]:
+        for kind in _WATCHED:
+            selector = "" if kind == kinds.INFERENCE_SERVICES else SERVICE_LABEL
+            async for item in self._kube.each_in(
+                kind, self._namespaces, metadata_only=metadata_only, labelSelector=selector
+            ):
+                yield kind, item

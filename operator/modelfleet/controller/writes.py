@@ -10,6 +10,7 @@ from modelfleet.api.identity import API_VERSION, GROUP, KIND
 from modelfleet.controller import kinds
 from modelfleet.controller.seen import Seen
 from modelfleet.controller.serving import Serving
+from modelfleet.controller.trouble import lost_replicas
 from modelfleet.manifests import children, names
 
 _APPLIED_ANNOTATION = f"{GROUP}/applied"
@@ -21,6 +22,10 @@ _QUANTITY_KEYS = ("resources", "sizeLimit", "divisor")
 class Apply:
     kind: kinds.Kind
     body: Json
+    is_vital: bool = False
+    """Whether the writes after it must not be made without it."""
+    uid: str | None = None
+    """Of the object that it changes; None makes a new one."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,10 @@ class Delete:
 Write = Apply | Merge | Delete
 
 
-def job_writes(seen: Seen, job: Json | None) -> list[Write]:
-    name = job["metadata"]["name"] if job else None
-    created: list[Write] = [Apply(kinds.JOBS, job)] if job and name not in seen.jobs else []
-    return created + _deletions(kinds.JOBS, [live for other, live in seen.jobs.items() if other != name])
+def job_writes(seen: Seen, jobs: list[Json]) -> list[Write]:
+    wanted = {job["metadata"]["name"]: job for job in jobs}
+    created: list[Write] = [Apply(kinds.JOBS, job) for name, job in wanted.items() if name not in seen.jobs]
+    return created + _deletions(kinds.JOBS, [live for name, live in seen.jobs.items() if name not in wanted])
 
 
 def serving_writes(seen: Seen, serving: Serving) -> list[Write]:
@@ -51,22 +56,30 @@ def serving_writes(seen: Seen, serving: Serving) -> list[Write]:
     stored = {revision.name: revision for revision in seen.revisions}
     for revision in serving.revisions:
         if revision.name not in stored:
-            writes.append(Apply(kinds.REVISIONS, children.controller_revision(seen.owner, revision)))
+            # Nothing may run that could not be replayed.
+            writes.append(Apply(kinds.REVISIONS, children.controller_revision(seen.owner, revision), True))
         elif (progress := children.revision_progress(revision)) != children.revision_progress(
             stored[revision.name]
         ):
             writes.append(Merge(kinds.REVISIONS, revision.name, progress))
 
+    if not is_service_name_taken(seen):
+        only = _only_revision_to_select(seen, serving)
+        service = children.service(seen.owner, only)
+        writes += _applied(kinds.SERVICES, service, seen.service, is_vital=only is not None)
+
     by_name = {revision.name: revision for revision in serving.revisions}
     for name, replicas in serving.step.replicas.items():
         deployment = children.deployment(seen.owner, by_name[name], replicas)
-        if name == serving.active.name and serving.step.in_place_of is not None:
+        if name == next(iter(serving.step.replicas)) and serving.step.in_place_of is not None:
             deployment = names.annotated(
                 deployment, {children.IN_PLACE_ANNOTATION: str(serving.step.in_place_of)}
             )
         writes += _applied(kinds.DEPLOYMENTS, deployment, seen.deployments.get(name))
-    if not is_service_name_taken(seen):
-        writes += _applied(kinds.SERVICES, children.service(seen.owner), seen.service)
+    budget = children.disruption_budget(
+        seen.owner, sum(lost_replicas(seen, n) for n in serving.step.replicas)
+    )
+    writes += _applied(kinds.BUDGETS, budget, seen.budgets.get(budget["metadata"]["name"]))
 
     # A Deployment whose revision someone deleted cannot be stepped down, so it waits for its successor.
     is_replaced = seen.ready_replicas(serving.active.name) >= serving.scale.replicas
@@ -75,13 +88,24 @@ def serving_writes(seen: Seen, serving: Serving) -> list[Write]:
         for name, live in seen.deployments.items()
         if name not in serving.step.replicas and (name in by_name or is_replaced)
     ]
-    in_use = {*seen.deployments, *serving.step.replicas}
+    last_good = next((r.name for r in serving.revisions if r.was_ready), None)
+    in_use = {*seen.deployments, *serving.step.replicas, last_good}
     retired = [seen.stored_revisions[r.name] for r in serving.revisions[1:] if r.name not in in_use]
     return (
         writes
         + _deletions(kinds.DEPLOYMENTS, unwanted)
         + _deletions(kinds.REVISIONS, retired[_RETIRED_REVISIONS_KEPT:])
     )
+
+
+def stops_pods(seen: Seen, writes: list[Write]) -> bool:
+    def stops(write: Write) -> bool:
+        if write.kind != kinds.DEPLOYMENTS or not isinstance(write, Apply):
+            return write.kind == kinds.DEPLOYMENTS
+        live = seen.deployments.get(write.body["metadata"]["name"])
+        return live is not None and write.body["spec"]["replicas"] < live["spec"]["replicas"]
+
+    return any(map(stops, writes))
 
 
 def is_service_name_taken(seen: Seen) -> bool:
@@ -92,16 +116,29 @@ def is_service_name_taken(seen: Seen) -> bool:
     )
 
 
+def _only_revision_to_select(seen: Seen, serving: Serving) -> str | None:
+    """A good one, from before a revision on trial has a pod until after it has none."""
+    running = {*serving.step.replicas, *seen.deployments}
+    if not any(r.on_trial and (r.name in running or seen.pods_of(r.name)) for r in serving.revisions):
+        return None
+    good = [r.name for r in serving.revisions if r.was_ready]
+    return max(good, key=seen.ready_replicas, default=serving.active.name)
+
+
 def _deletions(kind: kinds.Kind, objects: list[Json]) -> list[Write]:
     return [Delete(kind, item["metadata"]) for item in objects if "deletionTimestamp" not in item["metadata"]]
 
 
-def _applied(kind: kinds.Kind, wanted: Json, live: Json | None) -> list[Write]:
+def _applied(kind: kinds.Kind, wanted: Json, live: Json | None, is_vital: bool = False) -> list[Write]:
     # The digest shows a field that we have stopped setting; the comparison shows others' edits.
     wanted = names.annotated(wanted, {_APPLIED_ANNOTATION: names.digest(wanted)})
-    if live and all(_holds(live[part], wanted[part]) for part in ("metadata", "spec")):
+    if live is None:
+        return [Apply(kind, wanted, is_vital)]
+    # A selector with a label too many holds all of ours, and selects nothing.
+    has_selector = live["spec"].get("selector") == wanted["spec"]["selector"]
+    if has_selector and all(_holds(live[part], wanted[part]) for part in ("metadata", "spec")):
         return []
-    return [Apply(kind, wanted)]
+    return [Apply(kind, wanted, is_vital, live["metadata"]["uid"])]
 
 
 def _holds(live: Any, wanted: Any, is_quantity: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""The objects that run a service: a ControllerRevision and a Deployment a revision, and a Service."""
+"""The objects that run a service: a ControllerRevision and a Deployment a revision, a Service, a budget."""
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import GROUP, Owner
@@ -7,13 +7,14 @@ from modelfleet.manifests import names
 from modelfleet.manifests.engine_pod import engine_template
 from modelfleet.rollout.revision import Revision, StoredRevision
 from modelfleet.runtimes.base import PORT
-from modelfleet.runtimes.registry import runtime_for
+from modelfleet.runtimes.registry import RUNTIMES, runtime_for
 from modelfleet.scaling.replicas import first_replicas
 from modelfleet.settings import Settings
 from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.shape import Sizing
 
 WAS_READY_ANNOTATION = f"{GROUP}/was-ready"
+ON_TRIAL_ANNOTATION = f"{GROUP}/on-trial"
 UNDONE_ANNOTATION = f"{GROUP}/undone"
 IN_PLACE_ANNOTATION = f"{GROUP}/in-place-of"
 
@@ -34,20 +35,33 @@ def new_revision(
     return StoredRevision(names.child_name(owner.name, suffix), number, data)
 
 
+def chart_image(revision: Revision, settings: Settings) -> str:
+    """The image that the revision would get today."""
+    return RUNTIMES[revision.plan.runtime].image(revision.planned_for, settings)
+
+
 def controller_revision(owner: Owner, revision: StoredRevision) -> Json:
-    return {
+    stored = {
         "apiVersion": "apps/v1",
         "kind": "ControllerRevision",
         "metadata": names.metadata(owner, revision.name, _labels(owner, revision)),
         "revision": revision.number,
         "data": revision.data.to_json(),
     }
+    return names.annotated(stored, {name: mark for name, mark in _marks(revision).items() if mark})
 
 
 def revision_progress(revision: StoredRevision) -> Json:
     """A merge patch of the parts of a ControllerRevision that may change."""
-    marks = {WAS_READY_ANNOTATION: "true" if revision.was_ready else None, UNDONE_ANNOTATION: revision.undone}
-    return {"revision": revision.number, "metadata": {"annotations": marks}}
+    return {"revision": revision.number, "metadata": {"annotations": _marks(revision)}}
+
+
+def _marks(revision: StoredRevision) -> dict[str, str | None]:
+    return {
+        WAS_READY_ANNOTATION: "true" if revision.was_ready else None,
+        ON_TRIAL_ANNOTATION: "true" if revision.on_trial else None,
+        UNDONE_ANNOTATION: revision.undone,
+    }
 
 
 def read_revision(stored: Json) -> StoredRevision:
@@ -57,6 +71,7 @@ def read_revision(stored: Json) -> StoredRevision:
         number=stored["revision"],
         data=Revision.model_validate(stored["data"]),
         was_ready=WAS_READY_ANNOTATION in marks,
+        on_trial=ON_TRIAL_ANNOTATION in marks,
         undone=marks.get(UNDONE_ANNOTATION),
     )
 
@@ -80,15 +95,32 @@ def deployment(owner: Owner, revision: StoredRevision, replicas: int) -> Json:
     }
 
 
-def service(owner: Owner) -> Json:
+def service(owner: Owner, only_revision: str | None = None) -> Json:
     labels = names.labels(owner, "engine")
     return {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": names.metadata(owner, names.service_name(owner.name), labels),
         "spec": {
-            "selector": labels,
+            "selector": labels | ({names.REVISION_LABEL: only_revision} if only_revision else {}),
             "ports": [{"name": "http", "port": PORT, "targetPort": "http", "protocol": "TCP"}],
+        },
+    }
+
+
+def disruption_budget(owner: Owner, lost_replicas: int = 0) -> Json:
+    """A drain takes one replica at a time, and does not wait for those that will not come back."""
+    labels = names.labels(owner, "engine")
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": names.metadata(
+            owner, names.child_name(owner.name, names.digest([owner.name, owner.uid])), labels
+        ),
+        "spec": {
+            "selector": {"matchLabels": labels},
+            "maxUnavailable": 1 + lost_replicas,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
         },
     }
 
@@ -107,7 +139,12 @@ def render_children(
     owner = Owner(namespace, name)
     revision = new_revision(owner, spec, "", facts, sizing, settings, number=1)
     replicas = first_replicas(spec, sizing)
-    return [controller_revision(owner, revision), deployment(owner, revision, replicas), service(owner)]
+    return [
+        controller_revision(owner, revision),
+        deployment(owner, revision, replicas),
+        service(owner),
+        disruption_budget(owner),
+    ]
 
 
 def _labels(owner: Owner, revision: StoredRevision) -> dict[str, str]:

@@ -7,7 +7,8 @@ from modelfleet.api.identity import Owner
 from modelfleet.api.source import HubSource, Source
 from modelfleet.api.spec import Spec
 from modelfleet.manifests import names
-from modelfleet.manifests.pod import gpu_toleration, path_of, pod_template
+from modelfleet.manifests.model_access import model_environment, model_storage, path_of
+from modelfleet.manifests.pod import gpu_toleration, pod_template, variables
 from modelfleet.runtimes.base import DRAIN_SECONDS, PORT, Launch, ModelLocation, Runtime
 from modelfleet.settings import Settings
 from modelfleet.sizing.facts import ModelFacts
@@ -27,10 +28,13 @@ def engine_template(
     draft = _location(spec.draft_source, facts.draft) if spec.draft_source and facts.draft else None
     launch = Launch(owner.name, _location(spec.source, facts), draft, spec.engine, shape)
     labels = names.labels(owner, "engine")
+    storage = model_storage(spec)
     container: Json = {
         "name": "engine",
         "image": runtime.image(spec, settings),
         "args": runtime.arguments(launch) + spec.engine.extra_args,
+        "env": model_environment(spec, settings) + variables(runtime.environment),
+        "volumeMounts": storage.mounts,
         "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
         "resources": _resources(spec, shape),
         "lifecycle": {"preStop": {"sleep": {"seconds": _UNPUBLISH_SECONDS}}},
@@ -39,6 +43,7 @@ def engine_template(
     if runtime.command:
         container["command"] = list(runtime.command)
     pod: Json = {
+        "volumes": storage.volumes,
         "terminationGracePeriodSeconds": _UNPUBLISH_SECONDS + DRAIN_SECONDS + _EXIT_SECONDS,
         "topologySpreadConstraints": [
             {
@@ -51,14 +56,12 @@ def engine_template(
     }
     if shape.gpu:
         # NCCL and vLLM's workers need more than the 64 MB that a container gets.
-        container["volumeMounts"] = [{"name": "modelfleet-shm", "mountPath": "/dev/shm"}]
-        pod["volumes"] = [{"name": "modelfleet-shm", "emptyDir": {"medium": "Memory"}}]
+        container["volumeMounts"] += [{"name": "modelfleet-shm", "mountPath": "/dev/shm"}]
+        pod["volumes"] += [{"name": "modelfleet-shm", "emptyDir": {"medium": "Memory"}}]
         pod["tolerations"] = [gpu_toleration(shape.gpu.resource)]
         if shape.gpu.node_terms:
             pod["affinity"] = _on_nodes_with(shape.gpu, spec.pod.affinity or {})
-    return pod_template(
-        owner, spec, settings, labels=labels, container=container, environment=runtime.environment, pod=pod
-    )
+    return pod_template(owner, spec, labels, container, pod)
 
 
 def _location(source: Source, facts: ModelFacts) -> ModelLocation:

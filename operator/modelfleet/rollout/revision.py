@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from pydantic import Field
+
 from modelfleet.api.base import Json, Record
 from modelfleet.api.plan import Plan
 from modelfleet.api.spec import Spec
@@ -25,6 +27,10 @@ class Revision(Record):
     plan: Plan
     mean_replicas: int
     template: Json
+    cards_tried: list[str] = Field([])
+    """Those on which earlier revisions for this spec found no node."""
+    is_engine_update: bool = False
+    """Whether the chart's `engineUpdates` made it, with no change by the user."""
 
     @cached_property
     def planned_for(self) -> Spec:
@@ -61,5 +67,7 @@ class StoredRevision:
     """Highest for the revision that the spec asked for last."""
     data: Revision
     was_ready: bool = False
+    on_trial: bool = False
+    """Whether it must take no traffic, as it has not passed the quality gate."""
     undone: str | None = None
     """Why it was given up, if it was."""

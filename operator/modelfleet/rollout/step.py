@@ -59,6 +59,19 @@ def next_step(desired: int, wanted: Fleet, older: Sequence[Fleet], may_stop_firs
     return Step({wanted.name: replicas} | _shared(max(kept, 0), older), in_place_of)
 
 
+def trial_step(desired: int, candidate: Fleet, baseline: Fleet, may_stop_first: bool) -> Step:
+    """One new replica to be scored, beside old ones that take all the traffic and are never all stopped."""
+    given_up = math.ceil(_gpus(candidate) / _gpus(baseline))
+    in_place_of = candidate.in_place_of if may_stop_first else None
+    can_spare = may_stop_first and baseline.ready > given_up and _card(candidate) == _card(baseline)
+    if in_place_of is None and can_spare and candidate.lacks_room:
+        in_place_of = baseline.scheduled
+    kept = desired if in_place_of is None else min(desired, in_place_of - given_up)
+    # Room that is short goes to the revision that serves.
+    may_run = baseline.ready > 0 or (candidate.replicas > 0 and not baseline.lacks_room)
+    return Step({candidate.name: int(may_run), baseline.name: max(kept, 1)}, in_place_of)
+
+
 def _needs_room_of(rivals: Sequence[Fleet], wanted: Fleet) -> bool:
     if not wanted.lacks_room or not any(fleet.scheduled for fleet in rivals):
         return False

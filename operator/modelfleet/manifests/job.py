@@ -1,0 +1,53 @@
+"""A Job that runs one `modelfleet` command, which reports through its termination message."""
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import Owner
+from modelfleet.api.spec import Spec
+from modelfleet.manifests import names
+from modelfleet.manifests.pod import Storage, gpu_toleration, pod_template
+from modelfleet.settings import Settings
+
+REPORT_ARGUMENT = "--report=/dev/termination-log"
+
+
+def reporting_job(
+    owner: Owner,
+    spec: Spec,
+    settings: Settings,
+    arguments: list[str],
+    inputs: object,
+    storage: Storage,
+    environment: list[Json],
+    deadline_seconds: int,
+) -> Json:
+    """Named by its command and `inputs`, which leave out the chart's values so an upgrade reruns nothing."""
+    command = arguments[0]
+    labels = names.labels(owner, command)
+    container = {
+        "name": command,
+        "image": settings.own_image("operator"),
+        "args": arguments,
+        "env": environment,
+        "volumeMounts": storage.mounts,
+        "resources": {
+            "requests": {"cpu": "50m", "memory": "128Mi"},
+            "limits": {"cpu": "1", "memory": "512Mi"},
+        },
+    }
+    pod = {
+        "restartPolicy": "Never",
+        "volumes": storage.volumes,
+        # `spec.pod` may confine it to GPU nodes.
+        "tolerations": [gpu_toleration("nvidia.com/gpu"), gpu_toleration("amd.com/gpu")],
+    }
+    name = names.child_name(owner.name, f"{command}-{names.digest([owner.uid, inputs])}")
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": names.metadata(owner, name, labels),
+        "spec": {
+            "backoffLimit": 0,
+            "activeDeadlineSeconds": deadline_seconds,
+            "template": pod_template(owner, spec, labels, container, pod),
+        },
+    }
