@@ -30,7 +30,7 @@ setup(
             # With contraction off, every tile size rounds alike, so a batch can't change a result.
             extra_compile_args=[
                 "-std=gnu11",
-                "-O3",
+                "-O2",
                 "-ffp-contract=off",
                 "-fno-math-errno",
                 "-fvisibility=hidden",

@@ -69,10 +69,10 @@ def _round_up(size: int, step: int) -> int:
 
 
 def matrix_bytes(rows: int, columns: int, bytes_per_weight: int, quantization: str | None) -> int:
-    """One matrix packed from floats: whole panels of rows and, when quantised, whole blocks of columns."""
+    """One matrix packed from floats: whole panels of rows, and whole blocks of columns."""
     padded_rows = _round_up(rows, PANEL_ROWS)
     if quantization is None:
-        return padded_rows * columns * bytes_per_weight
+        return padded_rows * _round_up(columns, BLOCK_COLUMNS) * bytes_per_weight
     if quantization not in QUANTIZATIONS:
         raise ValueError(f"quantization must be one of {', '.join(QUANTIZATIONS)}, not {quantization!r}")
     # A block has a float16 scale and, in int4, a float16 zero.
@@ -161,13 +161,16 @@ def kv_cache_bytes(tokens: int, bytes_per_token: int) -> int:
 
 def activation_bytes_per_token(model: Dimensions) -> dict[str, int]:
     """The forward pass's buffers, by the names that the kernels give them."""
-    widest_input = max(model.hidden_size, model.heads * model.head_dim, model.intermediate_size)
+    inputs = _round_up(max(model.hidden_size, model.heads * model.head_dim), BLOCK_COLUMNS)
+    inner = _round_up(model.intermediate_size, BLOCK_COLUMNS)
     return {
         "residual": model.hidden_size * _FLOAT_BYTES,
         "rotations": model.head_dim * _FLOAT_BYTES,
-        "input": widest_input * _FLOAT_BYTES,
-        "blocks": -(-widest_input // BLOCK_COLUMNS) * (BLOCK_COLUMNS + _FLOAT_BYTES),
-        "output": max(model.qkv_size, 2 * model.intermediate_size) * _FLOAT_BYTES,
+        "qkv": model.qkv_size * _FLOAT_BYTES,
+        "plain": max(inputs, inner) * _FLOAT_BYTES,
+        "inputs": inputs * _FLOAT_BYTES,
+        "inner": inner * _FLOAT_BYTES,
+        "runs": 64,
     }
 
 

@@ -1,3 +1,4 @@
+import ctypes
 import json
 from contextlib import closing
 
@@ -10,7 +11,8 @@ from modelfleet_engine.backends.native.library import supported_isas
 from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.scheduling.request import Request, Sampling
 from modelfleet_engine.scheduling.step import Chunk
-from tests.engine.models import VARIANTS, generate, open_backend, save_variant
+from modelfleet_engine.settings import Speculation
+from tests.engine.models import QUANTIZED_VARIANTS, VARIANTS, generate, open_backend, save_variant
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 # Prefill, then decoding across the edges of a page and of an attention span.
@@ -27,7 +29,7 @@ def logits_at_ends(backend):
     )
 
 
-@pytest.fixture(scope="module", params=list(VARIANTS)[:5])
+@pytest.fixture(scope="module", params=[*VARIANTS, *QUANTIZED_VARIANTS])
 def variant(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("variant")
     reference = save_variant(folder, request.param)
@@ -35,38 +37,72 @@ def variant(request, tmp_path_factory):
         return folder, reference(torch.tensor([TOKENS])).logits[0].numpy()[[end - 1 for end in ENDS]]
 
 
+def sizes_of(folder):
+    return parse_config(json.loads((folder / "config.json").read_text())).dimensions
+
+
+def flag_sets(folder):
+    """Each with the root mean square error that it may add to logits whose own is about 0.8."""
+    stored = sizes_of(folder).checkpoint_quantization
+    if stored:
+        return [({"kv_cache_dtype": "float32"}, 1e-5 if stored.method == "fp8" else 0.04), ({}, 0.04)]
+    return [
+        ({}, 1e-5),
+        ({"kv_cache_dtype": "float16"}, 1e-3),
+        ({"kv_cache_dtype": "int8"}, 0.02),
+        ({"kv_cache_dtype": "fp8"}, 0.08),
+        ({"quantization": "int8"}, 0.04),
+        ({"quantization": "int4"}, 0.3),
+    ]
+
+
 @pytest.mark.parametrize("isa", supported_isas())
-@pytest.mark.parametrize(
-    ("flags", "tolerance"),
-    [({}, 1e-4), ({"kv_cache_dtype": "float16"}, 5e-3), ({"quantization": "int8"}, 0.2)],
-)
-def test_logits_match_transformers(variant, isa, flags, tolerance):
+def test_logits_match_transformers(variant, isa):
     folder, expected = variant
-    with closing(open_backend(folder, isa, **flags)) as backend:
-        np.testing.assert_allclose(logits_at_ends(backend), expected, atol=tolerance)
+    for flags, tolerance in flag_sets(folder):
+        with closing(open_backend(folder, isa, **flags)) as backend:
+            errors = logits_at_ends(backend) - expected
+        assert np.sqrt(np.mean(errors**2)) < tolerance, flags
+        assert np.abs(errors).max() < 6 * tolerance, flags
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_the_backend_allocates_what_the_planner_is_told(variant, quantization):
+def test_the_backend_allocates_what_the_planner_is_told(variant):
     folder, _ = variant
-    sizes = parse_config(json.loads((folder / "config.json").read_text())).dimensions
-    token_bytes = footprint.kv_bytes_per_token(sizes, "auto", quantization)
-    with closing(open_backend(folder, quantization=quantization, kv_cache_memory_bytes=1_000_000)) as backend:
-        assert backend.weights_bytes == footprint.weights_bytes(sizes, quantization)
-        assert backend.kv_pages * footprint.PAGE_TOKENS == footprint.kv_cache_tokens(1_000_000, token_bytes)
+    sizes = sizes_of(folder)
+    for flags, _ in flag_sets(folder):
+        quantization = flags.get("quantization")
+        token_bytes = footprint.kv_bytes_per_token(sizes, flags.get("kv_cache_dtype", "auto"), quantization)
+        with closing(open_backend(folder, kv_cache_memory_bytes=1_000_000, **flags)) as backend:
+            assert backend.weights_bytes == footprint.weights_bytes(sizes, quantization)
+            assert backend.kv_pages * footprint.PAGE_TOKENS == footprint.kv_cache_tokens(
+                1_000_000, token_bytes
+            )
 
 
 @pytest.mark.parametrize("isa", supported_isas())
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_logits_are_identical_alone_in_a_batch_and_in_chunks(tiny_llama, isa, quantization):
-    with closing(open_backend(tiny_llama, isa, quantization=quantization, threads=1)) as backend:
-        chunked = logits_at_ends(backend)[-1]
+def test_logits_are_identical_alone_in_a_batch_and_in_chunks(variant, isa):
+    folder, _ = variant
+    others = [Chunk(TOKENS[:7], 0, (30,), None), Chunk(TOKENS[:3], 0, (31,), Sampling())]
+    whole = Chunk(TOKENS, 0, tuple(range(19)), Sampling(), draft_tokens=len(TOKENS) - 1)
+    speculation = Speculation(method="ngram", num_speculative_tokens=len(TOKENS))
+    for flags, _ in flag_sets(folder):
+        with closing(open_backend(folder, isa, threads=1, **flags)) as backend:
+            chunked = logits_at_ends(backend)
+        with closing(
+            open_backend(folder, isa, max_num_batched_tokens=400, speculation=speculation, **flags)
+        ) as backend:
+            batched = backend.logits([*others, whole])[list(ENDS)]
+        np.testing.assert_array_equal(batched, chunked, err_msg=str(flags))
+
+
+@pytest.mark.parametrize("kv_cache_dtype", footprint.KV_CACHE_DTYPES)
+def test_what_a_page_held_before_does_not_matter(tiny_llama, kv_cache_dtype):
     with closing(
-        open_backend(tiny_llama, isa, quantization=quantization, max_num_batched_tokens=400)
+        open_backend(tiny_llama, kv_cache_dtype=kv_cache_dtype, kv_cache_memory_bytes=1 << 20)
     ) as backend:
-        other = Chunk(tuple(TOKENS[:7]), 0, (30,), None)
-        (batched,) = backend.logits([other, Chunk(tuple(TOKENS), 0, tuple(range(19)), Sampling())])
-    np.testing.assert_array_equal(batched, chunked)
+        clean = logits_at_ends(backend)
+        ctypes.memset(backend._model.cache, 0xFF, 1 << 19)
+        np.testing.assert_array_equal(logits_at_ends(backend), clean)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -88,8 +124,17 @@ def test_preemption_does_not_change_the_output(tiny_llama, temperature):
 
 @pytest.mark.parametrize(
     "chunk",
-    [Chunk((259,), 0, (0,), None), Chunk((1,), 16, (0,), None), Chunk((1,), 0, (10**6,), None)],
-    ids=["token", "position", "page"],
+    [
+        Chunk((259,), 0, (0,), None),
+        Chunk((-1,), 0, (0,), None),
+        Chunk((1,), 16, (0,), None),
+        Chunk((1,), -1, (0,), None),
+        Chunk((1,), 0, (10**6,), None),
+        Chunk((), 0, (0,), None),
+        Chunk((1,) * 257, 0, tuple(range(17)), None),
+        Chunk((1,), 0, (0,), Sampling(), draft_tokens=1),
+        Chunk((1,) * 40, 0, (0, 1, 2), Sampling(), draft_tokens=39),
+    ],
 )
 def test_nothing_out_of_range_reaches_the_kernels(tiny_llama, chunk):
     with closing(open_backend(tiny_llama)) as backend, pytest.raises(ValueError, match="out of range"):

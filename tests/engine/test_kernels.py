@@ -1,4 +1,3 @@
-import ctypes
 import platform
 from pathlib import Path
 
@@ -8,7 +7,10 @@ import pytest
 from modelfleet_engine.backends.native import library
 from modelfleet_engine.backends.native.cores import quota_cores
 from modelfleet_engine.backends.native.memory import Memory
+from modelfleet_engine.backends.native.weights import Packer
+from modelfleet_engine.errors import StartupError
 from modelfleet_engine.model.checkpoint import StoredTensor
+from modelfleet_engine.model.decoder import Linear
 
 
 @pytest.fixture(params=library.supported_isas())
@@ -27,65 +29,108 @@ def stored(folder, values, dtype):
     return StoredTensor(folder / "tensor", dtype, data.shape, 0, data.nbytes)
 
 
-def rounded_to_int8(values, scale_dtype):
-    rows, columns = values.shape
-    blocks = np.pad(values, ((0, 0), (0, -columns % 32))).reshape(rows, -1, 32)
-    largest = np.abs(blocks).max(axis=2, keepdims=True)
-    steps = np.rint(blocks * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))
-    return (steps * (largest / 127).astype(scale_dtype)).reshape(rows, -1)[:, :columns]
+class Packed:
+    def __init__(self, runtime, tensor, quantization):
+        self.runtime, self.memory = runtime, Memory()
+        packer = Packer(self.memory, runtime.isa)
+        self.projection = packer.projection(Linear(tensor), quantization=quantization)
+        packer.fill(1)
+        self.matrix = self.projection.parts[0]
+
+    def weights(self):
+        values = np.empty((self.matrix.rows, self.matrix.columns), np.float32)
+        for index, row in enumerate(values):
+            library.kernels().mf_unpack_row(self.matrix, index, row.ctypes.data)
+        return values
+
+    def times(self, inputs):
+        scratch = np.empty((len(inputs), -(-self.matrix.columns // 32) * 32), np.float32)
+        output = np.full((len(inputs), self.matrix.rows), np.nan, np.float32)
+        library.kernels().mf_project(
+            self.runtime,
+            self.projection,
+            inputs.ctypes.data,
+            len(inputs),
+            scratch.ctypes.data,
+            output.ctypes.data,
+        )
+        return output
 
 
-def multiply(runtime, matrix, inputs):
-    blocks = np.zeros((len(inputs), -(-matrix.columns // 32) * 36), np.uint8)
-    for row, target in zip(inputs, blocks, strict=True):
-        library.kernels().mf_quantize(runtime, target.ctypes.data, row.ctypes.data, len(row))
-    output = np.full((len(inputs), matrix.rows), np.nan, np.float32)
-    pointers = (array.ctypes.data for array in (inputs, blocks, output))
-    library.kernels().mf_multiply(
-        runtime, library.Product(ctypes.addressof(matrix), *pointers, len(inputs), 0)
-    )
-    return output
+def whole_number_inputs(random, tokens, columns):
+    """Inputs that every instruction set rounds without loss: a block's peak is 127, beside a 0."""
+    inputs = random.integers(-63, 64, (tokens, columns)).astype(np.float32)
+    inputs[:, ::32], inputs[:, 1::32] = 127, 0
+    return inputs
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 @pytest.mark.parametrize("dtype", ["F32", "F16", "BF16"])
-@pytest.mark.parametrize("shape", [(1, 1), (16, 32), (37, 45), (210, 576)])
-def test_products_match_numpy_whatever_the_batch(runtime, tmp_path, shape, dtype, quantization):
+def test_products_match_numpy_whatever_the_batch(runtime, tmp_path, dtype, quantization):
     random = np.random.default_rng(0)
-    tensor = stored(tmp_path, random.standard_normal(shape, np.float32), dtype)
-    memory = Memory()
-    matrix = memory.matrix(tensor, quantization=quantization)
-    inputs = random.standard_normal((53, shape[1]), np.float32)
-    inputs[7] = 0
-    weights, seen = tensor.read_float32(), inputs
-    if quantization:
-        weights, seen = rounded_to_int8(weights, np.float16), rounded_to_int8(inputs, np.float32)
+    for shape in [(1, 1), (32, 32), (37, 45), (210, 576)]:
+        packed = Packed(
+            runtime, stored(tmp_path, random.standard_normal(shape, np.float32), dtype), quantization
+        )
+        inputs = whole_number_inputs(random, 71, shape[1]) / np.float32(64)
+        inputs[7] = 0
 
-    output = multiply(runtime, matrix, inputs)
+        output = packed.times(inputs)
 
-    np.testing.assert_allclose(output, seen.astype(np.float64) @ weights.T, atol=2e-4)
-    for tokens in range(1, 8):
-        np.testing.assert_array_equal(multiply(runtime, matrix, inputs[-tokens:]), output[-tokens:])
+        np.testing.assert_allclose(output, inputs.astype(np.float64) @ packed.weights().T, atol=2e-4)
+        for tokens in range(1, 10):
+            np.testing.assert_array_equal(packed.times(inputs[-tokens:]), output[-tokens:])
 
 
-def test_int8_products_do_not_saturate(runtime, tmp_path):
-    memory = Memory()
-    matrix = memory.matrix(stored(tmp_path, np.full((16, 64), -127, np.float32), "F32"), quantization="int8")
-    assert (multiply(runtime, matrix, np.full((1, 64), 127, np.float32)) == -64 * 127 * 127).all()
+@pytest.mark.parametrize(("quantization", "error"), [(None, 0), ("int8", 0.0056), ("int4", 0.074)])
+def test_packing_keeps_weights_close(runtime, tmp_path, quantization, error):
+    """Plain rounding leaves 0.0054 in 8 bits, and in 4 bits 0.086 with no zero point or 0.078 with one."""
+    values = np.random.default_rng(0).standard_normal((1000, 320), np.float32)
+    values[3], values[4, :32], values[5, :32] = 0, 1, 1e-38
+    unpacked = Packed(runtime, stored(tmp_path, values, "F32"), quantization).weights()
+    assert np.sqrt(np.mean((unpacked - values) ** 2)) <= error
+    np.testing.assert_allclose(unpacked[3:6, :32], values[3:6, :32], atol=1e-3)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_integer_products_do_not_saturate(runtime, tmp_path, quantization, sign):
+    packed = Packed(runtime, stored(tmp_path, np.full((32, 64), 15, np.float32), "F32"), quantization)
+    np.testing.assert_allclose(packed.times(np.full((1, 64), sign, np.float32)), sign * 64 * 15, rtol=0.01)
+
+
+def test_a_value_that_is_not_a_number_spoils_only_its_own_token(runtime, tmp_path):
+    packed = Packed(runtime, stored(tmp_path, np.ones((32, 64), np.float32), "F32"), "int8")
+    inputs = np.ones((3, 64), np.float32)
+    inputs[0, 5], inputs[2, 40] = np.nan, np.inf
+    assert np.isfinite(packed.times(inputs)).any(axis=1).tolist() == [False, True, False]
 
 
 def test_every_finite_float16_is_read_exactly(runtime, tmp_path):
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     values = halves[np.isfinite(halves)].astype(np.float32)[:, None]
-    memory = Memory()
-    matrix = memory.matrix(stored(tmp_path, values, "F16"), quantization=None)
-    np.testing.assert_array_equal(multiply(runtime, matrix, np.ones((1, 1), np.float32)), values.T)
+    packed = Packed(runtime, stored(tmp_path, values, "F16"), None)
+    np.testing.assert_array_equal(packed.times(np.ones((1, 1), np.float32)), values.T)
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc/cpuinfo")
-def test_avx2_comes_first_where_the_processor_has_it():
-    has_avx2 = {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split())
-    assert list(library.supported_isas()) == (["avx2", "portable"] if has_avx2 else ["portable"])
+def test_the_widest_instructions_that_the_processor_has_come_first():
+    needs = {
+        "avx512": {"avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+        "avx2": {"avx2", "fma", "f16c"},
+        "neon": {"asimddp"},
+        "portable": set(),
+    }
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    assert list(library.supported_isas()) == [name for name in needs if needs[name] <= flags]
+
+
+def test_the_environment_can_name_other_kernels(monkeypatch):
+    monkeypatch.setenv("MODELFLEET_CPU_KERNELS", "portable")
+    assert library.choose_isa() == "portable"
+    monkeypatch.setenv("MODELFLEET_CPU_KERNELS", "mmx")
+    with pytest.raises(StartupError, match=r"no mmx kernels.*portable"):
+        library.choose_isa()
 
 
 @pytest.mark.parametrize(

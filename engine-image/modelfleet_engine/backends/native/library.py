@@ -3,12 +3,14 @@
 import ctypes
 import functools
 import itertools
+import os
 from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_void_p
 from pathlib import Path
 
 from modelfleet_engine.errors import StartupError
 
-FORMATS = {"F32": 0, "F16": 1, "BF16": 2, "int8": 3}
+FORMATS = {"F32": 0, "F16": 1, "BF16": 2, "fp8": 3, "int8": 4, "int4": 5, "affine8": 6}
+ISA_VARIABLE = "MODELFLEET_CPU_KERNELS"
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -16,11 +18,11 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_void_p, "data"), *_fields(c_int32, "format rows columns"))
+    _fields_ = (*_fields(c_void_p, "data bias"), *_fields(c_int32, "format rows columns group_blocks"))
 
 
-class Product(Structure):
-    _fields_ = (*_fields(c_void_p, "matrix input blocks output"), *_fields(c_int32, "tokens accumulate"))
+class Projection(Structure):
+    _fields_ = (*_fields(Matrix * 3, "parts"), *_fields(c_void_p, "order"), *_fields(c_int32, "count"))
 
 
 class Runtime(Structure):
@@ -29,51 +31,46 @@ class Runtime(Structure):
 
 class Layer(Structure):
     _fields_ = (
-        *_fields(c_void_p, "attention_norm mlp_norm"),
-        *_fields(Matrix, "qkv attention_output gate_up down"),
+        *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
+        *_fields(Projection, "qkv attention_output gate_up down"),
+        *_fields(c_int32, "window"),
     )
 
 
 class Model(Structure):
     _fields_ = (
-        *_fields(c_int32, "layer_count heads kv_heads head_dim kv_format page_count"),
-        *_fields(c_float, "norm_epsilon"),
+        *_fields(c_int32, "layer_count heads kv_heads head_dim kv_format page_count max_tokens max_outputs"),
+        *_fields(c_float, "norm_epsilon rope_scale"),
         *_fields(c_void_p, "inverse_frequencies final_norm"),
         *_fields(POINTER(Layer), "layers"),
-        *_fields(Matrix, "embedding head"),
-        *_fields(c_void_p, "cache residual input output rotations logits blocks"),
-    )
-
-
-class Batch(Structure):
-    _fields_ = (
-        *_fields(c_int32, "tokens outputs"),
-        *_fields(c_void_p, "token_ids positions page_offsets pages output_tokens"),
+        *_fields(Matrix, "embedding"),
+        *_fields(Projection, "head"),
+        *_fields(c_void_p, "cache logits residual rotations qkv plain inputs inner runs"),
     )
 
 
 @functools.cache
 def kernels() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL(str(Path(__file__).with_name("libkernels.so")))
-    except OSError as error:
-        raise StartupError(
-            f"Can't load the CPU kernels: {error}. Install modelfleet again, with a C compiler present."
-        ) from error
     signatures: dict[str, tuple[type | None, list[type]]] = {
         "mf_isa": (c_void_p, [c_int]),
         "mf_isa_name": (c_char_p, [c_void_p]),
         "mf_pool_start": (c_void_p, [c_int]),
         "mf_pool_stop": (None, [c_void_p]),
-        "mf_pack": (None, [POINTER(Matrix), c_int, c_int, c_void_p, c_int]),
+        "mf_pack": (None, [c_void_p, POINTER(Matrix), c_int, c_int, c_void_p, c_int]),
+        "mf_pack_codes": (None, [POINTER(Matrix), c_int, c_int, c_void_p, c_void_p, c_void_p]),
         "mf_unpack_row": (None, [POINTER(Matrix), c_int, c_void_p]),
-        "mf_multiply": (None, [POINTER(Runtime), POINTER(Product)]),
-        "mf_quantize": (None, [POINTER(Runtime), c_void_p, c_void_p, c_int]),
-        "mf_forward": (None, [POINTER(Runtime), POINTER(Model), POINTER(Batch)]),
+        "mf_project": (None, [POINTER(Runtime), POINTER(Projection), c_void_p, c_int, c_void_p, c_void_p]),
+        "mf_forward": (c_int, [POINTER(Runtime), POINTER(Model), c_void_p, c_int]),
     }
-    for name, (result, arguments) in signatures.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
+    try:
+        library = ctypes.CDLL(str(Path(__file__).with_name("libkernels.so")))
+        for name, (result, arguments) in signatures.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (AttributeError, OSError) as error:
+        raise StartupError(
+            f"Can't load the CPU kernels: {error}. Install modelfleet again, with a C compiler present."
+        ) from error
     return library
 
 
@@ -83,9 +80,18 @@ def supported_isas() -> dict[str, int]:
     return {kernels().mf_isa_name(address).decode(): address for address in addresses}
 
 
-def start_runtime(threads: int, isa: str | None = None) -> Runtime:
+def choose_isa(name: str | None = None) -> str:
     isas = supported_isas()
-    address = isas[isa or next(iter(isas))]
+    name = name or os.environ.get(ISA_VARIABLE) or next(iter(isas))
+    if name not in isas:
+        raise StartupError(
+            f"This processor has no {name} kernels. Set {ISA_VARIABLE} to one of {', '.join(isas)}."
+        )
+    return name
+
+
+def start_runtime(threads: int, isa: str | None = None) -> Runtime:
+    address = supported_isas()[choose_isa(isa)]
     pool = kernels().mf_pool_start(threads)
     if not pool:
         raise StartupError(f"Can't start {threads} threads. Lower --threads.")

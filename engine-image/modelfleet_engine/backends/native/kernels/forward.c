@@ -1,162 +1,212 @@
 /* The decoder's forward pass, in one call, so that Python's lock is given up once a step. */
 #include <math.h>
 
-#include "scalar.h"
+#include "kernels.h"
 
-enum { ROWS_PER_TASK = 4 };
+enum { RUN_TOKENS = PAGE_TOKENS };
 
-typedef struct Pass Pass;
-typedef void (*RowStep)(const Pass *, size_t row);
-
-struct Pass {
+typedef struct {
     const Runtime *runtime;
     const Model *model;
-    const Batch *batch;
-    int layer, rows;
-    RowStep step;
-    const Matrix *matrix; /* The product whose input is being made. */
-};
+    const Layer *layer;
+    int runs, tokens, outputs, has_long_chunks;
+    Inputs attended;
+} Pass;
 
-static void step_rows(const void *context, int index) {
-    const Pass *pass = context;
-    for (int row = index * ROWS_PER_TASK; row < smaller((index + 1) * ROWS_PER_TASK, pass->rows); row++)
-        pass->step(pass, row);
+/* A chunk is four numbers (tokens, first position, pages, rows of logits), its token ids, then its pages. */
+typedef struct {
+    int32_t tokens, first_position, page_count, outputs, numbers[];
+} Chunk;
+
+static int are_below(const int32_t *numbers, int count, int limit) {
+    int all = 1;
+    for (int i = 0; i < count; i++) all &= (uint32_t)numbers[i] < (uint32_t)limit;
+    return all;
 }
 
-static void for_each_row(Pass *pass, RowStep step) {
-    pass->step = step;
-    pool_run(pass->runtime->pool, step_rows, pass, divide_up(pass->rows, ROWS_PER_TASK));
-}
-
-static float *input_row(const Pass *pass, size_t row) { return pass->model->input + row * pass->matrix->columns; }
-
-static void finish_input(const Pass *pass, size_t row) {
-    if (pass->matrix->format != INT8) return;
-    int size = pass->matrix->columns;
-    pass->runtime->isa->quantize(pass->model->blocks + row * divide_up(size, BLOCK_COLUMNS), input_row(pass, row), size);
-}
-
-/* Makes each row's input with `prepare`, then multiplies. */
-static void project(Pass *pass, RowStep prepare, const Matrix *matrix, float *output) {
+/* Everything else indexes memory with these numbers, and checks nothing. */
+static int is_in_range(const Pass *pass, const Chunk *chunk) {
     const Model *model = pass->model;
-    pass->matrix = matrix;
-    for_each_row(pass, prepare);
-    Product product = {matrix, model->input, model->blocks, output, pass->rows, output == model->residual};
-    mf_multiply(pass->runtime, &product);
+    return chunk->tokens > 0 && chunk->tokens <= model->max_tokens - pass->tokens && chunk->outputs >= 0 &&
+           chunk->outputs <= smaller(chunk->tokens, model->max_outputs - pass->outputs) && chunk->first_position >= 0 &&
+           chunk->first_position + (int64_t)chunk->tokens <= (int64_t)chunk->page_count * PAGE_TOKENS &&
+           are_below(chunk->numbers, chunk->tokens, model->embedding.rows) &&
+           are_below(chunk->numbers + chunk->tokens, chunk->page_count, model->page_count);
 }
 
-static void embed(const Pass *pass, size_t token) {
-    const Model *model = pass->model;
-    mf_unpack_row(&model->embedding, pass->batch->token_ids[token], model->residual + token * model->embedding.columns);
+/* A long chunk is cut at its pages' edges, so that no two threads write one page. */
+static void add_runs(Pass *pass, const Chunk *chunk) {
+    int is_whole = chunk->tokens <= RUN_TOKENS;
+    pass->has_long_chunks |= !is_whole;
+    for (int done = 0, tokens; done < chunk->tokens; done += tokens) {
+        int position = chunk->first_position + done, left = chunk->tokens - done;
+        tokens = is_whole ? left : smaller(left, RUN_TOKENS - position % RUN_TOKENS);
+        int outputs = smaller(tokens, greater(0, chunk->outputs - (left - tokens)));
+        pass->model->runs[pass->runs++] = (Run){
+            .pages = chunk->numbers + chunk->tokens,
+            .token_ids = chunk->numbers + done,
+            .first_token = pass->tokens,
+            .tokens = tokens,
+            .first_position = position,
+            .is_whole_chunk = is_whole,
+            .first_output = pass->outputs,
+            .outputs = outputs,
+        };
+        pass->tokens += tokens;
+        pass->outputs += outputs;
+    }
+}
+
+static size_t hidden_size(const Model *model) { return model->embedding.columns; }
+static size_t qkv_size(const Model *model) { return (size_t)(model->heads + 2 * model->kv_heads) * model->head_dim; }
+static int is_last_layer(const Pass *pass) { return pass->layer == pass->model->layers + pass->model->layer_count - 1; }
+
+static void embed_run(const void *context, int index) {
+    const Model *model = ((const Pass *)context)->model;
+    const Run *run = &model->runs[index];
     int half = model->head_dim / 2;
-    float *rotation = model->rotations + token * model->head_dim;
-    for (int i = 0; i < half; i++) {
-        float angle = pass->batch->positions[token] * model->inverse_frequencies[i];
-        rotation[i] = cosf(angle);
-        rotation[half + i] = sinf(angle);
-    }
-}
-
-static void normalize_into(const Pass *pass, size_t row, size_t token, const float *weight) {
-    int size = pass->matrix->columns;
-    const float *residual = pass->model->residual + token * size;
-    pass->runtime->isa->normalize(input_row(pass, row), residual, weight, size, pass->model->norm_epsilon);
-    finish_input(pass, row);
-}
-
-static void normalize_for_attention(const Pass *pass, size_t token) {
-    normalize_into(pass, token, token, pass->model->layers[pass->layer].attention_norm);
-}
-
-static void normalize_for_mlp(const Pass *pass, size_t token) {
-    normalize_into(pass, token, token, pass->model->layers[pass->layer].mlp_norm);
-}
-
-static void normalize_for_head(const Pass *pass, size_t row) {
-    normalize_into(pass, row, pass->batch->output_tokens[row], pass->model->final_norm);
-}
-
-static void apply_gate(const Pass *pass, size_t token) {
-    int size = pass->matrix->columns;
-    const float *gates = pass->model->output + token * 2 * size;
-    pass->runtime->isa->gate(input_row(pass, token), gates, gates + size, size);
-    finish_input(pass, token);
-}
-
-static size_t page_bytes(const Model *model) {
-    return 2 * PAGE_TOKENS * model->head_dim * element_bytes(model->kv_format);
-}
-
-static char *cache_of(const Pass *pass, int kv_head) {
-    const Model *model = pass->model;
-    return model->cache + ((size_t)pass->layer * model->kv_heads + kv_head) * model->page_count * page_bytes(model);
-}
-
-static float *qkv_row(const Model *model, size_t token) {
-    return model->output + token * (model->heads + 2 * model->kv_heads) * model->head_dim;
-}
-
-static void write_cache(char *page, int first, int stride, const float *values, int count, int format) {
-    if (format == FLOAT32)
-        for (int i = 0; i < count; i++) ((float *)page)[first + i * stride] = values[i];
-    else
-        for (int i = 0; i < count; i++) ((uint16_t *)page)[first + i * stride] = to_half(values[i]);
-}
-
-static void rotate_and_cache(const Pass *pass, size_t token) {
-    const Model *model = pass->model;
-    int size = model->head_dim, half = size / 2, position = pass->batch->positions[token];
-    const float *cosines = model->rotations + token * size, *sines = cosines + half;
-    float *qkv = qkv_row(model, token);
-    for (float *x = qkv; x < qkv + (model->heads + model->kv_heads) * size; x += size)
+    for (int t = 0; t < run->tokens; t++) {
+        size_t token = run->first_token + t;
+        mf_unpack_row(&model->embedding, run->token_ids[t], model->residual + token * hidden_size(model));
+        float *rotation = model->rotations + token * model->head_dim;
         for (int i = 0; i < half; i++) {
-            float first = x[i], second = x[half + i];
-            x[i] = first * cosines[i] - second * sines[i];
-            x[half + i] = second * cosines[i] + first * sines[i];
+            float angle = (run->first_position + t) * model->inverse_frequencies[i];
+            rotation[i] = cosf(angle) * model->rope_scale;
+            rotation[half + i] = sinf(angle) * model->rope_scale;
         }
-    int page_id = pass->batch->pages[pass->batch->page_offsets[token] + position / PAGE_TOKENS];
-    int slot = position % PAGE_TOKENS;
-    for (int head = 0; head < model->kv_heads; head++) {
-        char *page = cache_of(pass, head) + page_id * page_bytes(model);
-        const float *key = qkv + (model->heads + head) * size, *value = key + model->kv_heads * size;
-        write_cache(page, slot, PAGE_TOKENS, key, size, model->kv_format);
-        write_cache(page, (PAGE_TOKENS + slot) * size, 1, value, size, model->kv_format);
     }
 }
 
-static void attend_group(const void *context, int index) {
+static Cache cache_of(const Pass *pass, int kv_head) {
+    const Model *model = pass->model;
+    size_t width = element_bytes(model->kv_format), layer = pass->layer - model->layers;
+    size_t page_bytes = 2 * PAGE_TOKENS * (model->head_dim * width + (width == 1) * sizeof(float));
+    char *data = model->cache + (layer * model->kv_heads + kv_head) * model->page_count * page_bytes;
+    return (Cache){data, page_bytes, model->head_dim, model->kv_format};
+}
+
+static void place_head(const Pass *pass, float *head, const float *norm, size_t token) {
+    const Model *model = pass->model;
+    if (norm) pass->runtime->isa->normalize(head, head, norm, model->head_dim, model->norm_epsilon);
+    pass->runtime->isa->rotate(head, model->rotations + token * model->head_dim, model->head_dim);
+}
+
+static void cache_run(const Pass *pass, const Run *run, int kv_head) {
+    const Model *model = pass->model;
+    Cache cache = cache_of(pass, kv_head);
+    for (int t = 0; t < run->tokens; t++) {
+        size_t token = run->first_token + t, position = run->first_position + t;
+        float *key = model->qkv + token * qkv_size(model) + (model->heads + kv_head) * model->head_dim;
+        place_head(pass, key, pass->layer->key_norm, token);
+        pass->runtime->isa->write_cache(&cache, run->pages[position / PAGE_TOKENS], position % PAGE_TOKENS, key,
+                                        key + model->kv_heads * model->head_dim);
+    }
+}
+
+/* A long chunk's runs read each other's keys, so those are all written first. */
+static void cache_long_chunks(const void *context, int index) {
+    const Pass *pass = context;
+    const Run *run = &pass->model->runs[index % pass->runs];
+    if (!run->is_whole_chunk) cache_run(pass, run, index / pass->runs);
+}
+
+/* Whether a KV head's queries make whole blocks of the next product's columns. */
+static int attends_in_blocks(const Pass *pass) {
+    const Model *model = pass->model;
+    return !pass->layer->attention_output.order && model->heads / model->kv_heads * model->head_dim % BLOCK_COLUMNS == 0;
+}
+
+static void attend_run(const void *context, int index) {
     const Pass *pass = context;
     const Model *model = pass->model;
-    /* Neighbouring tasks are one head's neighbouring tokens, which read the same pages. */
-    int kv_head = index / pass->rows, group = model->heads / model->kv_heads;
-    size_t token = index % pass->rows, offset = kv_head * group * model->head_dim;
+    const Isa *isa = pass->runtime->isa;
+    /* Neighbouring tasks are one head's neighbouring runs, which read the same pages. */
+    const Run *run = &model->runs[index % pass->runs];
+    int kv_head = index / pass->runs, heads = model->heads / model->kv_heads, width = heads * model->head_dim;
+    if (run->is_whole_chunk) cache_run(pass, run, kv_head);
+    /* After the last layer's keys and values, only the tokens that need logits go on. */
+    int tokens = is_last_layer(pass) ? run->outputs : run->tokens, skipped = run->tokens - tokens;
+    if (tokens == 0) return;
+    size_t token = run->first_token + skipped, row = is_last_layer(pass) ? run->first_output : run->first_token;
+    float *queries = model->qkv + token * qkv_size(model) + kv_head * width;
+    for (int t = 0; t < tokens; t++)
+        for (int head = 0; head < heads; head++)
+            place_head(pass, queries + t * qkv_size(model) + head * model->head_dim, pass->layer->query_norm, token + t);
     Attention attention = {
-        .queries = qkv_row(model, token) + offset,
-        .output = model->input + token * model->heads * model->head_dim + offset,
         .cache = cache_of(pass, kv_head),
-        .page_stride_bytes = page_bytes(model),
-        .pages = pass->batch->pages + pass->batch->page_offsets[token],
-        .context_tokens = pass->batch->positions[token] + 1,
-        .heads = group,
-        .head_dim = model->head_dim,
-        .format = model->kv_format,
+        .pages = run->pages,
+        .queries = queries,
+        /* Each query is read before its result is written, so it can be written over. */
+        .output = attends_in_blocks(pass) ? queries : model->plain + row * pass->attended.columns + kv_head * width,
+        .query_stride = qkv_size(model),
+        .output_stride = attends_in_blocks(pass) ? qkv_size(model) : (size_t)pass->attended.columns,
+        .first_position = run->first_position + skipped,
+        .tokens = tokens,
+        .heads = heads,
+        .window = pass->layer->window,
     };
-    pass->runtime->isa->attend(&attention);
+    isa->attend(&attention);
+    if (attends_in_blocks(pass))
+        for (int t = 0; t < tokens; t++)
+            isa->set_inputs(&pass->attended, row + t, kv_head * width, queries + t * qkv_size(model), width);
 }
 
-/* Writes the batch's keys and values, and a row of model->logits for each of its output tokens. */
-void mf_forward(const Runtime *runtime, const Model *model, const Batch *batch) {
-    Pass pass = {.runtime = runtime, .model = model, .batch = batch, .rows = batch->tokens};
-    for_each_row(&pass, embed);
-    for (; pass.layer < model->layer_count; pass.layer++) {
-        const Layer *layer = &model->layers[pass.layer];
-        project(&pass, normalize_for_attention, &layer->qkv, model->output);
-        for_each_row(&pass, rotate_and_cache);
-        pool_run(runtime->pool, attend_group, &pass, batch->tokens * model->kv_heads);
-        project(&pass, finish_input, &layer->attention_output, model->residual);
-        project(&pass, normalize_for_mlp, &layer->gate_up, model->output);
-        project(&pass, apply_gate, &layer->down, model->residual);
+static void keep_only_outputs(Pass *pass) {
+    const Model *model = pass->model;
+    for (const Run *run = model->runs; run < model->runs + pass->runs; run++)
+        memmove(model->residual + run->first_output * hidden_size(model),
+                model->residual + (run->first_token + run->tokens - run->outputs) * hidden_size(model),
+                run->outputs * hidden_size(model) * sizeof(float));
+    pass->tokens = pass->outputs;
+}
+
+static Inputs normalized(const Pass *pass, const float *norm, const Projection *projection) {
+    const Model *model = pass->model;
+    Inputs inputs = inputs_for(projection, model->inputs, pass->tokens);
+    fill_inputs(pass->runtime, &inputs, projection->order, model->residual, norm, model->norm_epsilon, model->plain);
+    return inputs;
+}
+
+static void run_attention(Pass *pass) {
+    const Model *model = pass->model;
+    const Layer *layer = pass->layer;
+    Inputs inputs = normalized(pass, layer->attention_norm, &layer->qkv);
+    project(pass->runtime, &layer->qkv, &inputs, model->qkv, 0);
+    if (is_last_layer(pass)) keep_only_outputs(pass);
+    pass->attended = inputs_for(&layer->attention_output, model->inputs, pass->tokens);
+    if (pass->has_long_chunks) pool_run(pass->runtime->pool, cache_long_chunks, pass, pass->runs * model->kv_heads);
+    pool_run(pass->runtime->pool, attend_run, pass, pass->runs * model->kv_heads);
+    if (!attends_in_blocks(pass))
+        fill_inputs(pass->runtime, &pass->attended, layer->attention_output.order, model->plain, NULL, 0, NULL);
+    project(pass->runtime, &layer->attention_output, &pass->attended, model->residual, 1);
+}
+
+static void run_mlp(const Pass *pass) {
+    const Model *model = pass->model;
+    const Layer *layer = pass->layer;
+    Inputs inputs = normalized(pass, layer->mlp_norm, &layer->gate_up);
+    Inputs inner = inputs_for(&layer->down, model->inner, pass->tokens);
+    project_gated(pass->runtime, &layer->gate_up, &inputs, &inner, layer->down.order ? model->plain : NULL);
+    if (layer->down.order) fill_inputs(pass->runtime, &inner, layer->down.order, model->plain, NULL, 0, NULL);
+    project(pass->runtime, &layer->down, &inner, model->residual, 1);
+}
+
+/* Writes the chunks' keys and values, and their rows of model->logits. Returns how many rows those are,
+ * or -1, with nothing done, if a number is out of range. */
+int mf_forward(const Runtime *runtime, const Model *model, const int32_t *batch, int chunks) {
+    Pass pass = {.runtime = runtime, .model = model};
+    for (int index = 0; index < chunks; index++) {
+        const Chunk *chunk = (const Chunk *)batch;
+        if (!is_in_range(&pass, chunk)) return -1;
+        add_runs(&pass, chunk);
+        batch = chunk->numbers + chunk->tokens + chunk->page_count;
     }
-    pass.rows = batch->outputs;
-    project(&pass, normalize_for_head, &model->head, model->logits);
+    pool_run(runtime->pool, embed_run, &pass, pass.runs);
+    for (pass.layer = model->layers; pass.layer < model->layers + model->layer_count; pass.layer++) {
+        run_attention(&pass);
+        run_mlp(&pass);
+    }
+    Inputs inputs = normalized(&pass, model->final_norm, &model->head);
+    project(runtime, &model->head, &inputs, model->logits, 0);
+    return pass.outputs;
 }

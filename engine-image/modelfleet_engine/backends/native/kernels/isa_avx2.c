@@ -1,4 +1,4 @@
-/* For x86-64 with AVX2, FMA and F16C. Only this file's kernels are compiled for them. */
+/* For x86-64 with AVX2, FMA and F16C. Only this file's loops are compiled for them. */
 #include "kernels.h"
 
 #ifdef __x86_64__
@@ -17,34 +17,59 @@ static int is_supported(void) {
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
+enum { LANES = 8, HELD_VECTORS = 1, HELD_COLUMNS = 4, SPAN_VECTORS = 2, NARROW_PAIRS = 1, SIGNED_CODES = 0 };
+
 #include "vector.h"
 
-enum { FLOAT_TILE_TOKENS = 6, INT8_TILE_TOKENS = 4 };
-
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
-INLINE Floats load_float16(const uint16_t *source) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)source)); }
-
-INLINE Floats load_bfloat16(const uint16_t *source) {
-    return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)source)), 16);
+INLINE float lane_sum(Floats x) {
+    __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
 }
 
-INLINE Ints dot_quads(const int8_t *weights, const int8_t *inputs) {
-    int32_t quad;
-    memcpy(&quad, inputs, sizeof quad);
-    __m256i w = _mm256_loadu_si256((const void *)weights);
-    /* The instruction wants one side unsigned, so the inputs take the weights' signs. */
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(_mm256_set1_epi32(quad), w));
-    return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+INLINE float lane_max(Floats x) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_max_ss(half, _mm_movehdup_ps(half))[0];
 }
 
-#include "attend.h"
-#include "multiply.h"
-#include "rows.h"
+INLINE Floats load_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
+INLINE Floats load_bfloat16(const void *source) { return (Floats)((Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)) << 16); }
+INLINE Floats load_int8(const void *source) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(source))); }
+
+INLINE Floats load_fp8(const void *source) {
+    __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(source)), 7);
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
+}
+
+INLINE void store_float16(void *target, Floats x) { _mm_storeu_si128(target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE void store_int8(void *target, Ints x) {
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64(target, _mm_packs_epi16(shorts, shorts));
+}
+
+INLINE __m256i add_pairs(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+/* A whole block of 4-bit products fits in 16 bits, so those are widened only at its end. */
+INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad, int format) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(quad));
+    __m256i next = format == AFFINE4 ? _mm256_add_epi16((__m256i)sums, pairs) : _mm256_add_epi32((__m256i)sums, add_pairs(pairs));
+    /* Left to itself, the compiler puts off the additions and runs out of registers. */
+    __asm__("" : "+x"(next));
+    return (Ints)next;
+}
+
+INLINE Ints finish_quads(Ints sums, int format) { return format == AFFINE4 ? (Ints)add_pairs((__m256i)sums) : sums; }
+
+#include "loops.h"
 
 #ifdef __clang__
 #pragma clang attribute pop
 #endif
 
-const Isa ISA_AVX2 = {"avx2", is_supported, multiply, attend, normalize, gate, quantize};
+const Isa ISA_AVX2 = ISA("avx2");
 #endif

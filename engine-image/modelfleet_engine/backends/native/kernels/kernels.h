@@ -7,60 +7,87 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+#define ALIGNED __attribute__((aligned(64)))
 
-/* The first three are also in footprint.py. */
-enum { PAGE_TOKENS = 16, PANEL_ROWS = 16, BLOCK_COLUMNS = 32 };
-enum { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+/* The first three are also in footprint.py, and the fourth in config.py. */
+enum { PAGE_TOKENS = 16, PANEL_ROWS = 32, BLOCK_COLUMNS = 32, MAX_HEAD_DIM = 512 };
+enum { TILE_TOKENS = 64, LINE_BYTES = 64 };
+enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, AFFINE4, AFFINE8 };
 
-/* A matrix is a run of panels of 16 rows, so that one vector holds one column of many outputs and
- * no product needs a horizontal sum. A float panel is [column][row]; an int8 panel is Int8Blocks. */
+/* A matrix is a run of panels of 32 rows, so that a vector holds one column of many outputs and no
+ * product needs a horizontal sum. A panel is a run of groups, each a header and blocks of 32 columns.
+ *
+ *   format   header                       block                        weight
+ *   floats   none                         [column][row]
+ *   FP8      float32 scales               [column][row]                e4m3 / 256 * scale
+ *   INT8     float16 scales               [column / 4][row][column % 4] (code - 128) * scale
+ *   AFFINE8  float16 scales, then zeros   the same                     (code - zero) * scale
+ *   AFFINE4  the same                     columns 16 to 31 are the high nibbles of 0 to 15 */
 typedef struct {
-    void *data;
-    int32_t format, rows, columns;
+    char *data;
+    const float *bias; /* Or NULL. */
+    int32_t format, rows, columns, group_blocks;
 } Matrix;
 
+/* Matrices that read the same input. Their column c is the input's order[c], if there is an order. */
 typedef struct {
-    int8_t values[BLOCK_COLUMNS / 4][PANEL_ROWS][4];
-    uint16_t scales[PANEL_ROWS]; /* float16 */
-} Int8Block;
+    Matrix parts[3];
+    const int32_t *order;
+    int32_t count;
+} Projection;
 
 typedef struct {
-    float scale;
     int8_t values[BLOCK_COLUMNS];
-} InputBlock;
+    float scale;
+    int32_t offset; /* -128 times the sum of the values: it turns unsigned codes into signed ones. */
+} CodedBlock;
 
-/* output[token][row] (+)= matrix[row] . input[token]. An int8 matrix reads `blocks`, not `input`. */
+/* What a projection multiplies: [token / 64][block][token % 64] of CodedBlock or of 32 floats. */
 typedef struct {
-    const Matrix *matrix;
-    const float *input;
-    const InputBlock *blocks;
-    float *output;
-    int32_t tokens, accumulate;
-} Product;
+    char *data;
+    int32_t tokens, columns, is_coded;
+} Inputs;
 
-/* One token's query heads that share a KV head. A page is keys [dim][slot], then values [slot][dim]. */
+typedef float Sums[PANEL_ROWS];
+
+/* One layer's and KV head's part of the cache. A page is keys [dim][slot], values [slot][dim] and, in
+ * 8 bits, the keys' and the values' float32 scales. */
 typedef struct {
+    char *data;
+    size_t page_bytes;
+    int32_t head_dim, format;
+} Cache;
+
+/* Consecutive tokens of one sequence, and their query heads that share a KV head. */
+typedef struct {
+    Cache cache;
+    const int32_t *pages;
     const float *queries;
     float *output;
-    const char *cache; /* This layer and head's part of page 0. */
-    size_t page_stride_bytes;
-    const int32_t *pages;
-    int32_t context_tokens, heads, head_dim, format;
+    size_t query_stride, output_stride;
+    int32_t first_position, tokens, heads, window;
 } Attention;
 
 /* The inner loops for one instruction set. A token's result never depends on the rest of its batch. */
 typedef struct {
     const char *name;
     int (*is_supported)(void);
-    void (*multiply)(const Product *, int panel, int first_token, int end_token);
-    void (*attend)(const Attention *);
+    void (*quantize_panel)(const Matrix *, int panel, const char *source, int rows, int source_format);
+    /* Writes blocks of one token, from `first_column` (a multiple of 32) on. */
+    void (*set_inputs)(const Inputs *, int token, int first_column, const float *values, int count);
+    /* The panel times the tile of tokens that starts at `first_token`. */
+    void (*multiply)(Sums *, const Matrix *, int panel, const Inputs *, int first_token);
+    void (*store_sums)(float *output, size_t stride, const Sums *, int tokens, int rows, int accumulate);
+    void (*gate)(Sums *gates, const Sums *ups, int tokens);
     void (*normalize)(float *output, const float *input, const float *weight, int size, float epsilon);
-    void (*gate)(float *output, const float *gates, const float *ups, int size);
-    void (*quantize)(InputBlock *output, const float *input, int size);
+    void (*rotate)(float *head, const float *rotation, int head_dim);
+    void (*write_cache)(const Cache *, int page, int slot, const float *key, const float *value);
+    void (*attend)(const Attention *);
 } Isa;
 
-extern const Isa ISA_AVX2, ISA_PORTABLE;
+extern const Isa ISA_AVX512, ISA_AVX2, ISA_NEON, ISA_PORTABLE;
 
 typedef struct Pool Pool;
 typedef void (*Task)(const void *context, int index);
@@ -71,39 +98,84 @@ typedef struct {
 } Runtime;
 
 typedef struct {
-    const float *attention_norm, *mlp_norm;
-    Matrix qkv, attention_output, gate_up, down;
+    const float *attention_norm, *mlp_norm, *query_norm, *key_norm; /* The last two may be NULL. */
+    Projection qkv, attention_output, gate_up, down;
+    int32_t window;
 } Layer;
 
+/* Some consecutive tokens of a chunk: a task's worth of attention. */
 typedef struct {
-    int32_t layer_count, heads, kv_heads, head_dim, kv_format, page_count;
-    float norm_epsilon;
+    const int32_t *pages, *token_ids;
+    int32_t first_token, tokens, first_position, is_whole_chunk;
+    int32_t first_output, outputs; /* Its last `outputs` tokens need these rows of logits. */
+} Run;
+
+typedef struct {
+    int32_t layer_count, heads, kv_heads, head_dim, kv_format, page_count, max_tokens, max_outputs;
+    float norm_epsilon, rope_scale;
     const float *inverse_frequencies, *final_norm;
     const Layer *layers;
-    Matrix embedding, head;
+    Matrix embedding;
+    Projection head;
     char *cache; /* [layer][kv head][page] */
-    float *residual, *input, *output, *rotations, *logits;
-    InputBlock *blocks;
+    float *logits, *residual, *rotations, *qkv, *plain;
+    char *inputs, *inner;
+    Run *runs;
 } Model;
-
-/* A ragged batch, token by token. Token t's pages start at pages[page_offsets[t]]. */
-typedef struct {
-    int32_t tokens, outputs;
-    const int32_t *token_ids, *positions, *page_offsets, *pages, *output_tokens;
-} Batch;
 
 EXPORT const Isa *mf_isa(int index);
 EXPORT const char *mf_isa_name(const Isa *);
 EXPORT Pool *mf_pool_start(int threads);
 EXPORT void mf_pool_stop(Pool *);
-EXPORT void mf_pack(const Matrix *, int first_row, int rows, const void *source, int source_format);
+EXPORT void mf_pack(const Isa *, const Matrix *, int first_row, int rows, const char *source, int source_format);
+EXPORT void mf_pack_codes(const Matrix *, int first_row, int rows, const uint8_t *codes, const float *scales,
+                          const float *zeros);
 EXPORT void mf_unpack_row(const Matrix *, int row, float *output);
-EXPORT void mf_multiply(const Runtime *, const Product *);
-EXPORT void mf_quantize(const Runtime *, InputBlock *output, const float *input, int size);
-EXPORT void mf_forward(const Runtime *, const Model *, const Batch *);
+EXPORT void mf_project(const Runtime *, const Projection *, const float *input, int tokens, char *scratch,
+                       float *output);
+EXPORT int mf_forward(const Runtime *, const Model *, const int32_t *batch, int chunks);
 
 void pool_run(Pool *, Task, const void *context, int count);
 
+/* `rows` is [token][column]. With a `norm`, they are normalised into `plain` on the way. */
+void fill_inputs(const Runtime *, const Inputs *, const int32_t *order, const float *rows, const float *norm,
+                 float epsilon, float *plain);
+/* The parts' outputs lie side by side in each token's row. */
+void project(const Runtime *, const Projection *, const Inputs *, float *output, int accumulate);
+/* silu(gate) * up goes into `inner`, or into `plain` if that is given. */
+void project_gated(const Runtime *, const Projection *, const Inputs *, const Inputs *inner, float *plain);
+
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
+INLINE int greater(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
-INLINE size_t element_bytes(int format) { return format == FLOAT32 ? 4 : 2; }
+/* The address may be past the end of anything, so it is not made as a pointer. */
+INLINE void prefetch(const void *base, size_t bytes) { __builtin_prefetch((const void *)((uintptr_t)base + bytes)); }
+
+INLINE int is_coded(int format) { return format >= INT8; }
+INLINE size_t element_bytes(int format) { return format == FLOAT32 ? 4 : format <= BFLOAT16 ? 2 : 1; }
+INLINE size_t header_bytes(int format) { return format <= BFLOAT16 ? 0 : PANEL_ROWS * (format == INT8 ? 2 : 4); }
+
+INLINE size_t block_bytes(int format) {
+    return PANEL_ROWS * BLOCK_COLUMNS * element_bytes(format) / (format == AFFINE4 ? 2 : 1);
+}
+
+INLINE char *panel_at(const Matrix *matrix, int panel) {
+    int blocks = divide_up(matrix->columns, BLOCK_COLUMNS), groups = divide_up(blocks, matrix->group_blocks);
+    return matrix->data + panel * (blocks * block_bytes(matrix->format) + groups * header_bytes(matrix->format));
+}
+
+INLINE Inputs inputs_for(const Projection *projection, char *data, int tokens) {
+    return (Inputs){data, tokens, projection->parts[0].columns, is_coded(projection->parts[0].format)};
+}
+
+INLINE size_t input_block_bytes(int coded) { return coded ? sizeof(CodedBlock) : BLOCK_COLUMNS * sizeof(float); }
+
+INLINE int tile_tokens(const Inputs *inputs, int token) {
+    return smaller(TILE_TOKENS, inputs->tokens - token / TILE_TOKENS * TILE_TOKENS);
+}
+
+/* The token's first block. Each next one is `tile_tokens` blocks further. */
+INLINE char *inputs_at(const Inputs *inputs, int token) {
+    size_t earlier = (size_t)(token - token % TILE_TOKENS) * divide_up(inputs->columns, BLOCK_COLUMNS);
+    return inputs->data + (earlier + token % TILE_TOKENS) * input_block_bytes(inputs->is_coded);
+}

@@ -1,89 +1,138 @@
-/* One panel times some tokens, in register tiles. The including file sets the tiles' heights,
- * FLOAT_TILE_TOKENS and INT8_TILE_TOKENS. Every height adds up its columns in the same order. */
+/* One panel times a tile of tokens.
+ *
+ * A block of weights is decoded into registers once, and the tokens go past it with their sums in L1.
+ * So weights stream from memory at an even rate, and each token adds up its columns in the same order. */
 #pragma once
 
 #include "vector.h"
 
-enum { MAX_TILE_TOKENS = 6, PREFETCH_BYTES = 2048 };
+enum { PREFETCH_BYTES = 4096, QUADS = BLOCK_COLUMNS / 4, TOKENS_AT_ONCE = 4 / HELD_VECTORS > 2 ? 2 : 4 };
 
-INLINE void write_tile(const Product *product, int panel, int first_token, int tokens, Floats sums[][2]) {
-    int rows = product->matrix->rows;
-    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int half = 0; half < 2; half++) {
-        int row = panel * PANEL_ROWS + half * LANES;
-        if (row >= rows) continue;
-        float *target = product->output + (size_t)(first_token + t) * rows + row;
-        Floats value = sums[t][half];
-        store_some(target, product->accumulate ? value + load_some(target, rows - row) : value, rows - row);
+typedef struct {
+    Bits codes[QUADS][HELD_VECTORS];
+    Floats scales[HELD_VECTORS], zeros[HELD_VECTORS];
+} Held;
+
+INLINE void prefetch_ahead(const char *weights, size_t bytes) {
+    UNROLL for (size_t line = 0; line < bytes; line += LINE_BYTES) prefetch(weights, PREFETCH_BYTES + line);
+}
+
+INLINE void hold_codes(Held *held, const char *header, const char *block, int first_row, int format) {
+    UNROLL for (int v = 0; v < HELD_VECTORS; v++) {
+        int row = first_row + v * LANES;
+        held->scales[v] = load_as(header, row, FLOAT16);
+        if (format != INT8) held->zeros[v] = load_as(header, PANEL_ROWS + row, FLOAT16) * (1.f / 128);
+        UNROLL for (int quad = 0; quad < QUADS; quad++) {
+            int stored = format == AFFINE4 ? quad % 4 : quad;
+            Bits codes = (Bits)load(block + (stored * PANEL_ROWS + row) * 4);
+            if (format == AFFINE4) codes = codes >> (quad / 4 * 4) & 0x0f0f0f0f;
+            held->codes[quad][v] = SIGNED_CODES && format != AFFINE4 ? codes ^ 0x80808080 : codes;
+        }
     }
 }
 
-INLINE void float_tile(const Product *product, int panel, int first_token, int tokens, int format) {
-    size_t columns = product->matrix->columns, column_bytes = PANEL_ROWS * element_bytes(format);
-    const char *weights = (const char *)product->matrix->data + panel * columns * column_bytes;
-    const float *input = product->input + first_token * columns;
-    Floats sums[MAX_TILE_TOKENS][2];
-    UNROLL for (int t = 0; t < tokens; t++) sums[t][0] = sums[t][1] = splat(0);
-    for (size_t column = 0; column < columns; column++, weights += column_bytes) {
-        __builtin_prefetch((const void *)((uintptr_t)weights + PREFETCH_BYTES));
-        Floats low = load_as(weights, 0, format), high = load_as(weights, LANES, format);
-        UNROLL for (int t = 0; t < tokens; t++) {
-            Floats x = splat(input[t * columns + column]);
-            sums[t][0] = multiply_add(low, x, sums[t][0]);
-            sums[t][1] = multiply_add(high, x, sums[t][1]);
-        }
+/* Several tokens at once give the processor independent chains of additions. */
+INLINE void add_coded(Sums *sums, int first_row, const Held *held, const CodedBlock *x, int tokens, int format) {
+    int offsets = (format == INT8) - (SIGNED_CODES && format != AFFINE4);
+    Ints dots[TOKENS_AT_ONCE][HELD_VECTORS];
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+        dots[t][v] = (Ints){0} + offsets * x[t].offset;
+    UNROLL for (int quad = 0; quad < QUADS; quad++) UNROLL for (int t = 0; t < tokens; t++) {
+        int32_t values;
+        memcpy(&values, x[t].values + 4 * quad, sizeof values);
+        UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+            dots[t][v] = add_quad(dots[t][v], held->codes[quad][v], values, format);
     }
-    write_tile(product, panel, first_token, tokens, sums);
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < HELD_VECTORS; v++) {
+        Floats dot = __builtin_convertvector(finish_quads(dots[t][v], format), Floats);
+        if (format != INT8)
+            dot = multiply_add(held->zeros[v], __builtin_convertvector((Ints){0} + x[t].offset, Floats), dot);
+        float *sum = sums[t] + first_row + v * LANES;
+        store(sum, multiply_add(dot, held->scales[v] * x[t].scale, load(sum)));
+    }
 }
 
-INLINE void int8_tile(const Product *product, int panel, int first_token, int tokens) {
-    size_t blocks = divide_up(product->matrix->columns, BLOCK_COLUMNS);
-    const Int8Block *weights = (const Int8Block *)product->matrix->data + panel * blocks;
-    const InputBlock *input = product->blocks + first_token * blocks;
-    Floats sums[MAX_TILE_TOKENS][2];
-    UNROLL for (int t = 0; t < tokens; t++) sums[t][0] = sums[t][1] = splat(0);
-    for (size_t block = 0; block < blocks; block++, weights++, input++) {
-        Ints dots[MAX_TILE_TOKENS][2];
-        UNROLL for (int t = 0; t < tokens; t++) dots[t][0] = dots[t][1] = (Ints){0};
-        /* Unrolled, the compiler reorders these sums and runs out of registers. */
-        _Pragma("GCC unroll 1") for (int quad = 0; quad < BLOCK_COLUMNS / 4; quad++) {
-            const int8_t *values = (const int8_t *)weights + quad * sizeof weights->values[0];
-            __builtin_prefetch((const void *)((uintptr_t)values + PREFETCH_BYTES));
-            UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int half = 0; half < 2; half++)
-                dots[t][half] += dot_quads(values + half * LANES * 4, input[t * blocks].values + quad * 4);
-        }
-        UNROLL for (int half = 0; half < 2; half++) {
-            Floats scales = load_float16(weights->scales + half * LANES);
-            UNROLL for (int t = 0; t < tokens; t++) {
-                Floats dot = __builtin_convertvector(dots[t][half], Floats);
-                sums[t][half] = multiply_add(dot, scales * splat(input[t * blocks].scale), sums[t][half]);
+INLINE void coded_block(Sums *sums, const char *header, const char *block, const CodedBlock *x, int tokens,
+                        int format) {
+    enum { HELD_ROWS = HELD_VECTORS * LANES };
+    const size_t bytes_a_row = block_bytes(format) / PANEL_ROWS;
+    ROLLED for (int row = 0; row < PANEL_ROWS; row += HELD_ROWS) {
+        prefetch_ahead(block + row * bytes_a_row, HELD_ROWS * bytes_a_row);
+        Held held;
+        hold_codes(&held, header, block, row, format);
+        int t = 0;
+        ROLLED for (; t + TOKENS_AT_ONCE <= tokens; t += TOKENS_AT_ONCE)
+            add_coded(sums + t, row, &held, x + t, TOKENS_AT_ONCE, format);
+        ROLLED for (; t < tokens; t++) add_coded(sums + t, row, &held, x + t, 1, format);
+    }
+}
+
+INLINE void float_block(Sums *sums, const char *header, const char *block, const float *x, int tokens, int format) {
+    const size_t column_bytes = PANEL_ROWS * element_bytes(format);
+    ROLLED for (int first = 0; first < BLOCK_COLUMNS; first += HELD_COLUMNS) {
+        prefetch_ahead(block + first * column_bytes, HELD_COLUMNS * column_bytes);
+        ROLLED for (int row = 0; row < PANEL_ROWS; row += 2 * LANES) {
+            Floats weights[HELD_COLUMNS][2];
+            UNROLL for (int c = 0; c < HELD_COLUMNS; c++) UNROLL for (int v = 0; v < 2; v++) {
+                weights[c][v] = load_as(block, (size_t)(first + c) * PANEL_ROWS + row + v * LANES, format);
+                if (format == FP8) weights[c][v] *= load_as(header, row + v * LANES, FLOAT32);
+            }
+            ROLLED for (int t = 0; t < tokens; t++) {
+                Floats low = load(sums[t] + row), high = load(sums[t] + row + LANES);
+                UNROLL for (int c = 0; c < HELD_COLUMNS; c++) {
+                    Floats value = splat(x[(size_t)t * BLOCK_COLUMNS + first + c]);
+                    low = multiply_add(weights[c][0], value, low);
+                    high = multiply_add(weights[c][1], value, high);
+                }
+                store(sums[t] + row, low);
+                store(sums[t] + row + LANES, high);
             }
         }
     }
-    write_tile(product, panel, first_token, tokens, sums);
 }
 
-INLINE void tile(const Product *product, int panel, int first_token, int tokens, int format) {
-    if (format == INT8) int8_tile(product, panel, first_token, tokens);
-    else float_tile(product, panel, first_token, tokens, format);
+INLINE void multiply_as(Sums *restrict sums, const Matrix *matrix, int panel, const char *x, int tokens, int format) {
+    const char *weights = panel_at(matrix, panel), *header = weights;
+    int blocks = divide_up(matrix->columns, BLOCK_COLUMNS);
+    for (int block = 0, next_group = 0; block < blocks; block++) {
+        if (header_bytes(format) && block == next_group) {
+            header = weights;
+            prefetch_ahead(header, header_bytes(format));
+            weights += header_bytes(format);
+            next_group += matrix->group_blocks;
+        }
+        if (is_coded(format)) coded_block(sums, header, weights, (const CodedBlock *)x, tokens, format);
+        else float_block(sums, header, weights, (const float *)x, tokens, format);
+        weights += block_bytes(format);
+        x += tokens * input_block_bytes(is_coded(format));
+    }
 }
 
-INLINE void multiply_as(const Product *product, int panel, int token, int end_token, int format) {
-    const int height = format == INT8 ? INT8_TILE_TOKENS : FLOAT_TILE_TOKENS;
-    for (; token + height <= end_token; token += height) tile(product, panel, token, height, format);
-    /* A constant height lets each copy keep its sums in registers. */
-    int rest = end_token - token;
-    if (rest == 1 && height > 1) tile(product, panel, token, 1, format);
-    if (rest == 2 && height > 2) tile(product, panel, token, 2, format);
-    if (rest == 3 && height > 3) tile(product, panel, token, 3, format);
-    if (rest == 4 && height > 4) tile(product, panel, token, 4, format);
-    if (rest == 5 && height > 5) tile(product, panel, token, 5, format);
+static void multiply(Sums *sums, const Matrix *matrix, int panel, const Inputs *inputs, int first_token) {
+    int tokens = tile_tokens(inputs, first_token), row = panel * PANEL_ROWS;
+    Sums bias = {0};
+    if (matrix->bias) memcpy(bias, matrix->bias + row, smaller(PANEL_ROWS, matrix->rows - row) * sizeof(float));
+    for (int t = 0; t < tokens; t++) UNROLL for (int i = 0; i < PANEL_ROWS; i += LANES) store(sums[t] + i, load(bias + i));
+    const char *x = inputs_at(inputs, first_token);
+    switch (matrix->format) {
+    case FLOAT32: multiply_as(sums, matrix, panel, x, tokens, FLOAT32); break;
+    case FLOAT16: multiply_as(sums, matrix, panel, x, tokens, FLOAT16); break;
+    case BFLOAT16: multiply_as(sums, matrix, panel, x, tokens, BFLOAT16); break;
+    case FP8: multiply_as(sums, matrix, panel, x, tokens, FP8); break;
+    case INT8: multiply_as(sums, matrix, panel, x, tokens, INT8); break;
+    case AFFINE4: multiply_as(sums, matrix, panel, x, tokens, AFFINE4); break;
+    case AFFINE8: multiply_as(sums, matrix, panel, x, tokens, AFFINE8); break;
+    }
 }
 
-static void multiply(const Product *product, int panel, int first_token, int end_token) {
-    switch (product->matrix->format) {
-    case FLOAT32: multiply_as(product, panel, first_token, end_token, FLOAT32); break;
-    case FLOAT16: multiply_as(product, panel, first_token, end_token, FLOAT16); break;
-    case BFLOAT16: multiply_as(product, panel, first_token, end_token, BFLOAT16); break;
-    case INT8: multiply_as(product, panel, first_token, end_token, INT8); break;
+static void store_sums(float *output, size_t stride, const Sums *sums, int tokens, int rows, int accumulate) {
+    for (int t = 0; t < tokens; t++) {
+        float *target = output + t * stride;
+        if (rows < PANEL_ROWS) {
+            ROLLED for (int i = 0; i < rows; i++) target[i] = accumulate ? target[i] + sums[t][i] : sums[t][i];
+            continue;
+        }
+        UNROLL for (int i = 0; i < PANEL_ROWS; i += LANES)
+            store(target + i, accumulate ? load(target + i) + load(sums[t] + i) : load(sums[t] + i));
     }
 }

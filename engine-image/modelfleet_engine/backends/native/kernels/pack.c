@@ -1,63 +1,86 @@
-/* Moves rows between a checkpoint's order and panels. */
+/* Moves rows between a checkpoint's order and panels. A matrix starts zeroed. */
 #include "scalar.h"
 
-static Int8Block *int8_panel(const Matrix *matrix, int row) {
-    return (Int8Block *)matrix->data + (size_t)(row / PANEL_ROWS) * divide_up(matrix->columns, BLOCK_COLUMNS);
+static char *group_at(const Matrix *matrix, int row, int group) {
+    size_t group_bytes = header_bytes(matrix->format) + matrix->group_blocks * block_bytes(matrix->format);
+    return panel_at(matrix, row / PANEL_ROWS) + group * group_bytes;
 }
 
-static size_t first_element(const Matrix *matrix, int row) {
-    return (size_t)(row / PANEL_ROWS) * matrix->columns * PANEL_ROWS + row % PANEL_ROWS;
+static char *block_at(const Matrix *matrix, int row, int block) {
+    return group_at(matrix, row, block / matrix->group_blocks) + header_bytes(matrix->format) +
+           block % matrix->group_blocks * block_bytes(matrix->format);
 }
 
-INLINE void quantize_row(const Matrix *matrix, int row, const void *source, int format) {
-    Int8Block *block = int8_panel(matrix, row);
-    for (int first = 0; first < matrix->columns; first += BLOCK_COLUMNS, block++) {
-        float values[BLOCK_COLUMNS] = {0};
-        int count = smaller(BLOCK_COLUMNS, matrix->columns - first);
-        for (int i = 0; i < count; i++) values[i] = read_element(source, first + i, format);
-        int32_t largest_bits = 0; /* Magnitudes sort as their bits do. */
-        for (int i = 0; i < BLOCK_COLUMNS; i++) {
-            int32_t bits = to_bits(values[i]) & 0x7fffffff;
-            largest_bits = bits > largest_bits ? bits : largest_bits;
-        }
-        float largest = from_bits(largest_bits), inverse = largest > 1e-30f ? 127 / largest : 0;
-        int8_t rounded[BLOCK_COLUMNS];
-        for (int i = 0; i < BLOCK_COLUMNS; i++) rounded[i] = (int8_t)round_small(values[i] * inverse);
-        for (int i = 0; i < BLOCK_COLUMNS; i += 4) memcpy(block->values[i / 4][row % PANEL_ROWS], rounded + i, 4);
-        block->scales[row % PANEL_ROWS] = to_half(largest / 127);
+INLINE void transpose_panel(char *panel, const char *source, int rows, size_t columns, size_t width) {
+    for (size_t first = 0; first < columns; first += BLOCK_COLUMNS)
+        for (int row = 0; row < rows; row++)
+            for (size_t c = first; c < first + BLOCK_COLUMNS && c < columns; c++)
+                memcpy(panel + (c * PANEL_ROWS + row) * width, source + (row * columns + c) * width, width);
+}
+
+/* `first_row` starts a panel. The matrix is INT8, AFFINE4 or of the source's float format. */
+void mf_pack(const Isa *isa, const Matrix *matrix, int first_row, int rows, const char *source, int source_format) {
+    for (int row = 0; row < rows; row += PANEL_ROWS) {
+        const char *values = source + (size_t)row * matrix->columns * element_bytes(source_format);
+        int panel = (first_row + row) / PANEL_ROWS, count = smaller(PANEL_ROWS, rows - row);
+        if (is_coded(matrix->format)) isa->quantize_panel(matrix, panel, values, count, source_format);
+        else if (source_format == FLOAT32) transpose_panel(panel_at(matrix, panel), values, count, matrix->columns, 4);
+        else transpose_panel(panel_at(matrix, panel), values, count, matrix->columns, 2);
     }
 }
 
-INLINE void pack_row(const Matrix *matrix, int row, const char *source, int format) {
-    if (matrix->format == INT8) {
-        quantize_row(matrix, row, source, format);
+static void pack_block(char *block, int lane, const uint8_t *codes, int format) {
+    if (format == FP8) {
+        for (int c = 0; c < BLOCK_COLUMNS; c++) block[c * PANEL_ROWS + lane] = (char)codes[c];
         return;
     }
-    size_t width = element_bytes(format);
-    char *target = (char *)matrix->data + first_element(matrix, row) * width;
-    for (int column = 0; column < matrix->columns; column++)
-        memcpy(target + column * width * PANEL_ROWS, source + column * width, width);
+    uint32_t quads[BLOCK_COLUMNS / 4];
+    memcpy(quads, codes, sizeof quads);
+    for (int quad = 0; quad < (format == AFFINE4 ? 4 : 8); quad++) {
+        if (format == AFFINE4) quads[quad] |= quads[quad + 4] << 4;
+        memcpy(block + (quad * PANEL_ROWS + lane) * 4, quads + quad, 4);
+    }
 }
 
-/* The matrix starts zeroed, and is either INT8 or of the source's format. */
-void mf_pack(const Matrix *matrix, int first_row, int rows, const void *source, int source_format) {
-    for (int row = 0; row < rows; row++) {
-        const char *values = (const char *)source + (size_t)row * matrix->columns * element_bytes(source_format);
-        if (source_format == FLOAT32) pack_row(matrix, first_row + row, values, FLOAT32);
-        if (source_format == FLOAT16) pack_row(matrix, first_row + row, values, FLOAT16);
-        if (source_format == BFLOAT16) pack_row(matrix, first_row + row, values, BFLOAT16);
+/* Takes a code a byte, [row][column], with scales and zeros [row][group]. */
+void mf_pack_codes(const Matrix *matrix, int first_row, int rows, const uint8_t *codes, const float *scales,
+                   const float *zeros) {
+    int blocks = divide_up(matrix->columns, BLOCK_COLUMNS), groups = divide_up(blocks, matrix->group_blocks);
+    for (int row = first_row; row < first_row + rows; row++, codes += matrix->columns) {
+        int lane = row % PANEL_ROWS;
+        for (int group = 0; group < groups; group++, scales++, zeros++) {
+            char *header = group_at(matrix, row, group);
+            if (matrix->format == FP8) {
+                ((float *)header)[lane] = *scales * 256;
+            } else {
+                ((uint16_t *)header)[lane] = to_half(*scales);
+                ((uint16_t *)header)[PANEL_ROWS + lane] = to_half(*zeros);
+            }
+        }
+        for (int block = 0; block < blocks; block++) {
+            uint8_t padded[BLOCK_COLUMNS] = {0};
+            memcpy(padded, codes + block * BLOCK_COLUMNS, smaller(BLOCK_COLUMNS, matrix->columns - block * BLOCK_COLUMNS));
+            pack_block(block_at(matrix, row, block), lane, padded, matrix->format);
+        }
     }
 }
 
 void mf_unpack_row(const Matrix *matrix, int row, float *output) {
-    for (int column = 0; column < matrix->columns; column++) {
-        if (matrix->format == INT8) {
-            const Int8Block *block = int8_panel(matrix, row) + column / BLOCK_COLUMNS;
-            int8_t value = block->values[column % BLOCK_COLUMNS / 4][row % PANEL_ROWS][column % 4];
-            output[column] = value * from_half(block->scales[row % PANEL_ROWS]);
-        } else {
-            size_t index = first_element(matrix, row) + (size_t)column * PANEL_ROWS;
-            output[column] = read_element(matrix->data, index, matrix->format);
+    int lane = row % PANEL_ROWS, format = matrix->format;
+    for (int first = 0; first < matrix->columns; first += BLOCK_COLUMNS) {
+        const char *header = group_at(matrix, row, first / BLOCK_COLUMNS / matrix->group_blocks);
+        const uint8_t *block = (const uint8_t *)block_at(matrix, row, first / BLOCK_COLUMNS);
+        int count = smaller(BLOCK_COLUMNS, matrix->columns - first);
+        if (!is_coded(format)) {
+            float scale = format == FP8 ? read_element(header, lane, FLOAT32) : 1;
+            for (int c = 0; c < count; c++) output[first + c] = read_element(block, c * PANEL_ROWS + lane, format) * scale;
+            continue;
+        }
+        float scale = read_element(header, lane, FLOAT16);
+        float zero = format == INT8 ? 128 : read_element(header, PANEL_ROWS + lane, FLOAT16);
+        for (int c = 0; c < count; c++) {
+            int code = block[((format == AFFINE4 ? c % 16 : c) / 4 * PANEL_ROWS + lane) * 4 + c % 4];
+            output[first + c] = ((format == AFFINE4 ? code >> c / 16 * 4 & 15 : code) - zero) * scale;
         }
     }
 }

@@ -1,7 +1,8 @@
 /* A thread pool for many short loops.
  *
- * Threads claim indices and the caller works too, so nobody waits for a thread that has not
- * started on anything. That keeps a step moving when other pods hold some of the cores. */
+ * Each thread has a share of neighbouring indices, so it reads memory in one long stream. When its own
+ * are done it takes from the others', and the caller works too. So nobody waits for a thread that has
+ * not started on anything, which keeps a step moving when other pods hold some of the cores. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -11,21 +12,30 @@
 #include "kernels.h"
 
 /* Long enough to bridge two loops of one step, and short enough not to eat a CPU quota. */
-enum { SPIN_NANOSECONDS = 50000 };
+enum { SPIN_NANOSECONDS = 50000, LOOKS_A_CLOCK_READ = 32 };
 
 typedef struct {
     pthread_cond_t changed;
     atomic_int sleepers;
 } Waiters;
 
-struct Pool {
-    atomic_int unclaimed, unfinished, stopping;
+/* Two cache lines each, as processors fetch them in pairs. */
+typedef struct __attribute__((aligned(128))) {
+    atomic_int unclaimed;
+    int end;
     Task task;
     const void *context;
-    int count, worker_count;
+    Pool *pool;
+    pthread_t thread;
+} Share;
+
+struct Pool {
     pthread_mutex_t lock;
     Waiters workers, caller;
-    pthread_t threads[];
+    atomic_int stopping;
+    int threads, started;
+    atomic_int unfinished __attribute__((aligned(128)));
+    Share shares[]; /* The first is the caller's. */
 };
 
 static int64_t now_nanoseconds(void) {
@@ -34,16 +44,29 @@ static int64_t now_nanoseconds(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static int has_news(Pool *pool) { return pool->unclaimed > 0 || pool->stopping; }
-static int is_finished(Pool *pool) { return pool->unfinished == 0; }
+static void relax(void) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#elif defined __aarch64__
+    __asm__ volatile("yield");
+#endif
+}
 
-static void wait_until(Pool *pool, int (*is_ready)(Pool *), Waiters *waiters) {
-    /* Reading the clock is also the pause between looks. */
-    for (int64_t end = now_nanoseconds() + SPIN_NANOSECONDS; now_nanoseconds() < end;)
-        if (is_ready(pool)) return;
+static int has_news(Share *share) { return share->unclaimed > 0 || share->pool->stopping; }
+static int is_finished(Share *share) { return share->pool->unfinished == 0; }
+
+static void wait_until(Share *share, int (*is_ready)(Share *), Waiters *waiters) {
+    for (int64_t end = 0, now = 0; now <= end;) {
+        for (int look = 0; look < LOOKS_A_CLOCK_READ; look++, relax())
+            if (is_ready(share)) return;
+        now = now_nanoseconds();
+        if (!end) end = now + SPIN_NANOSECONDS;
+    }
+    Pool *pool = share->pool;
     pthread_mutex_lock(&pool->lock);
     waiters->sleepers++;
-    while (!is_ready(pool)) pthread_cond_wait(&waiters->changed, &pool->lock);
+    /* A worker that wakes too late for one loop goes back to spinning, to be in time for the next. */
+    if (!is_ready(share)) pthread_cond_wait(&waiters->changed, &pool->lock);
     waiters->sleepers--;
     pthread_mutex_unlock(&pool->lock);
 }
@@ -56,55 +79,73 @@ static void wake(Pool *pool, Waiters *waiters) {
     pthread_cond_broadcast(&waiters->changed);
 }
 
-static void take_tasks(Pool *pool) {
-    for (int left = pool->unclaimed; left > 0;) {
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) continue;
+static int take_share(Share *share) {
+    int done = 0;
+    for (int left = share->unclaimed; left > 0;) {
+        if (!atomic_compare_exchange_weak(&share->unclaimed, &left, left - 1)) continue;
         /* The loop can't end while this claim is unfinished, so these fields belong to it. */
-        pool->task(pool->context, pool->count - left);
-        if (--pool->unfinished == 0) wake(pool, &pool->caller);
-        left = pool->unclaimed;
+        share->task(share->context, share->end - left);
+        done++;
+        left = share->unclaimed;
     }
+    return done;
+}
+
+static void take_tasks(Pool *pool, int thread) {
+    int done = 0;
+    for (int step = 0; step < pool->threads; step++) done += take_share(&pool->shares[(thread + step) % pool->threads]);
+    if (done && (pool->unfinished -= done) == 0) wake(pool, &pool->caller);
 }
 
 static void *work(void *argument) {
-    Pool *pool = argument;
+    Share *share = argument;
+    Pool *pool = share->pool;
     while (!pool->stopping) {
-        take_tasks(pool);
-        wait_until(pool, has_news, &pool->workers);
+        wait_until(share, has_news, &pool->workers);
+        take_tasks(pool, share - pool->shares);
     }
     return NULL;
 }
 
 void pool_run(Pool *pool, Task task, const void *context, int count) {
-    if (count <= 1 || pool->worker_count == 0) {
+    if (count <= 1 || pool->threads == 1) {
         for (int index = 0; index < count; index++) task(context, index);
         return;
     }
-    pool->task = task;
-    pool->context = context;
-    pool->count = count;
     pool->unfinished = count;
-    pool->unclaimed = count;
+    for (int thread = pool->threads - 1, end = count; thread >= 0; thread--) {
+        Share *share = &pool->shares[thread];
+        int size = end / (thread + 1);
+        share->task = task, share->context = context, share->end = end;
+        share->unclaimed = size;
+        end -= size;
+    }
     wake(pool, &pool->workers);
-    take_tasks(pool);
-    wait_until(pool, is_finished, &pool->caller);
+    take_tasks(pool, 0);
+    while (!is_finished(pool->shares)) wait_until(pool->shares, is_finished, &pool->caller);
 }
 
 /* `threads` counts the caller. Returns NULL if they can't all start. */
 Pool *mf_pool_start(int threads) {
-    Pool *pool = calloc(1, sizeof(Pool) + threads * sizeof(pthread_t));
+    size_t size_bytes = sizeof(Pool) + threads * sizeof(Share);
+    Pool *pool = aligned_alloc(_Alignof(Pool), size_bytes);
     if (!pool) return NULL;
+    memset(pool, 0, size_bytes);
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->workers.changed, NULL);
     pthread_cond_init(&pool->caller.changed, NULL);
+    pool->threads = threads;
+    for (int thread = 0; thread < threads; thread++) pool->shares[thread].pool = pool;
     /* Workers inherit this mask, which leaves signals to Python's threads. */
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    while (pool->worker_count < threads - 1 && !pthread_create(&pool->threads[pool->worker_count], NULL, work, pool))
-        pool->worker_count++;
+    for (pool->started = 1; pool->started < threads; pool->started++) {
+        Share *share = &pool->shares[pool->started];
+        if (pthread_create(&share->thread, NULL, work, share)) break;
+    }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (pool->worker_count == threads - 1) return pool;
+    if (pool->started == threads) return pool;
     mf_pool_stop(pool);
     return NULL;
 }
@@ -112,7 +153,7 @@ Pool *mf_pool_start(int threads) {
 void mf_pool_stop(Pool *pool) {
     pool->stopping = 1;
     wake(pool, &pool->workers);
-    for (int index = 0; index < pool->worker_count; index++) pthread_join(pool->threads[index], NULL);
+    for (int thread = 1; thread < pool->started; thread++) pthread_join(pool->shares[thread].thread, NULL);
     pthread_cond_destroy(&pool->workers.changed);
     pthread_cond_destroy(&pool->caller.changed);
     pthread_mutex_destroy(&pool->lock);

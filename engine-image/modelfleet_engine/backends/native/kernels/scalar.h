@@ -1,4 +1,4 @@
-/* 16-bit floats one at a time, with no help from the processor or the compiler. */
+/* Short floats one at a time, with no help from the processor or the compiler. */
 #pragma once
 
 #include "kernels.h"
@@ -30,11 +30,20 @@ INLINE uint16_t to_half(float value) {
     return sign | ((bits + 0xfff + (bits >> 13 & 1) - (112u << 23)) >> 13);
 }
 
-INLINE float read_element(const void *data, size_t index, int format) {
-    if (format == FLOAT32) return ((const float *)data)[index];
-    uint16_t bits = ((const uint16_t *)data)[index];
-    return format == FLOAT16 ? from_half(bits) : from_bits((uint32_t)bits << 16);
+/* An e4m3 number over 256 has a float16's exponent, and the top three bits of its fraction. */
+INLINE uint16_t fp8_to_half(uint8_t code) { return (code & 0x80) << 8 | (code & 0x7f) << 7; }
+
+INLINE uint8_t half_to_fp8(uint16_t half) {
+    return (half >> 8 & 0x80) | ((half & 0x7fff) + 0x3f + (half >> 7 & 1)) >> 7;
 }
 
-/* Rounds to the nearest even, for magnitudes under 2^22, in a way that compilers vectorise. */
-INLINE int32_t round_small(float value) { return (int32_t)(to_bits(value + 0x1.8p23f) - to_bits(0x1.8p23f)); }
+/* An 8-bit element is read without its scale. */
+INLINE float read_element(const void *data, size_t index, int format) {
+    switch (format) {
+    case FLOAT32: return ((const float *)data)[index];
+    case FLOAT16: return from_half(((const uint16_t *)data)[index]);
+    case BFLOAT16: return from_bits((uint32_t)((const uint16_t *)data)[index] << 16);
+    case FP8: return from_half(fp8_to_half(((const uint8_t *)data)[index]));
+    default: return ((const int8_t *)data)[index];
+    }
+}

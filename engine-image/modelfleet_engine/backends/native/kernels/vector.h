@@ -1,70 +1,85 @@
-/* Eight-lane vectors that the compiler maps to whatever the including file targets.
+/* Vectors of the width that the including file chooses.
  *
- * An isa_*.c file includes this, defines the four functions declared here, and then includes
- * multiply.h, attend.h and rows.h, which are written once in these terms. */
+ * An isa_*.c file sets the constants below, includes this, defines the functions declared here, and
+ * then includes loops.h, which is written once in these terms.
+ *
+ *   LANES          floats in a vector
+ *   HELD_VECTORS   vectors of rows whose block of codes fits in registers
+ *   HELD_COLUMNS   columns of two vectors of float weights that fit in registers
+ *   SPAN_VECTORS   vectors of sums that fit in registers for each of six queries
+ *   NARROW_PAIRS   1 if `add_quad` adds two products in 16 bits
+ *   SIGNED_CODES   1 if `add_quad` wants each code less 128 */
 #pragma once
 
 #include "scalar.h"
 
-enum { LANES = 8 };
-typedef float Floats __attribute__((vector_size(32)));
-typedef int32_t Ints __attribute__((vector_size(32)));
+typedef float Floats __attribute__((vector_size(LANES * 4)));
+typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
+typedef uint64_t LanePairs __attribute__((vector_size(LANES * 4)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
-INLINE Floats load_float16(const uint16_t *source);
-INLINE Floats load_bfloat16(const uint16_t *source);
-/* Lane i is the dot product of weights[4i..4i+3] and inputs[0..3]. Neither holds -128. */
-INLINE Ints dot_quads(const int8_t *weights, const int8_t *inputs);
+INLINE Floats larger(Floats a, Floats b); /* b, if either is not a number. */
+INLINE float lane_sum(Floats);
+INLINE float lane_max(Floats);
+INLINE Floats load_float16(const void *source);
+INLINE Floats load_bfloat16(const void *source);
+INLINE Floats load_int8(const void *source);
+INLINE Floats load_fp8(const void *source); /* An e4m3 number over 256, which is a float16 with fewer bits. */
+INLINE void store_float16(void *target, Floats);
+INLINE void store_int8(void *target, Ints);
+/* Adds to each lane the dot product of its four codes and the four inputs in `quad`. */
+INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad, int format);
+INLINE Ints finish_quads(Ints sums, int format);
 
-INLINE Floats splat(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
+/* Subtracting zero is how vector extensions spell a broadcast. */
+INLINE Floats splat(float x) { return x - (Floats){0}; }
 
-INLINE Floats load(const float *source) {
+INLINE Floats load(const void *source) {
     Floats value;
     memcpy(&value, source, sizeof value);
     return value;
 }
 
-INLINE void store(float *target, Floats value) { memcpy(target, &value, sizeof value); }
+INLINE void store(void *target, Floats value) { memcpy(target, &value, sizeof value); }
 
 INLINE Floats load_some(const float *source, int count) {
     if (count >= LANES) return load(source);
-    Floats value = {0};
-    memcpy(&value, source, count * sizeof(float));
-    return value;
+    float values[LANES] = {0};
+    memcpy(values, source, count * sizeof(float));
+    return load(values);
 }
 
-INLINE void store_some(float *target, Floats value, int count) {
-    if (count >= LANES) store(target, value);
-    else memcpy(target, &value, count * sizeof(float));
-}
-
-INLINE Floats load_as(const void *data, size_t index, int format) {
-    if (format == FLOAT32) return load((const float *)data + index);
-    const uint16_t *source = (const uint16_t *)data + index;
-    return format == FLOAT16 ? load_float16(source) : load_bfloat16(source);
+INLINE Floats load_as(const char *data, size_t index, int format) {
+    const char *source = data + index * element_bytes(format);
+    switch (format) {
+    case FLOAT32: return load(source);
+    case FLOAT16: return load_float16(source);
+    case BFLOAT16: return load_bfloat16(source);
+    case FP8: return load_fp8(source);
+    default: return load_int8(source);
+    }
 }
 
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
-INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
+INLINE Floats lesser(Floats a, Floats b) { return -larger(-a, -b); }
+INLINE Floats clamp(Floats x, float low, float high) { return lesser(splat(high), larger(splat(low), x)); }
 
-INLINE float lane_sum(Floats v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+/* Adding this rounds a magnitude under 2^22 to the nearest even integer, which lands in the low bits. */
+#define ROUNDER 0x1.8p23f
+INLINE Ints low_bits(Floats shifted) { return (Ints)((Bits)shifted - (Bits)splat(ROUNDER)); }
+INLINE Floats rounded(Floats x) { return (x + ROUNDER) - ROUNDER; }
 
-INLINE float lane_max(Floats v) {
-    float result = v[0];
-    UNROLL for (int i = 1; i < LANES; i++) result = v[i] > result ? v[i] : result;
-    return result;
-}
-
-/* e^x to a few units in the last place. Clamping keeps results, and their products, normal. */
+/* e^x for x up to 80, to a few units in the last place. The floor keeps results, and their products, normal. */
 INLINE Floats exponential(Floats x) {
-    x = choose(x > splat(80), splat(80), larger(splat(-60), x));
-    Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f));
-    Floats twos = shifted - splat(0x1.8p23f);
+    x = larger(splat(-60), x);
+    Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
     /* ln 2 comes in two parts, the first short enough to multiply exactly. */
     Floats rest = multiply_add(twos, splat(-0.693359375f), x);
     rest = multiply_add(twos, splat(2.12194440e-4f), rest);
-    static const float TAYLOR[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    Floats series = splat(1.f / 5040);
-    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, rest, splat(TAYLOR[i]));
-    return series * (Floats)(((Ints)shifted - (Ints)splat(0x1.8p23f) + 127) << 23);
+    static const float TAYLOR[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    Floats series = splat(1.f / 720);
+    UNROLL for (int i = 0; i < 6; i++) series = multiply_add(series, rest, splat(TAYLOR[i]));
+    return series * (Floats)(((Bits)shifted + 127) << 23);
 }

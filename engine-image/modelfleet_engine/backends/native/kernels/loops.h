@@ -1,0 +1,10 @@
+/* Every loop of an instruction set, written in the terms of vector.h. */
+#pragma once
+
+#include "attend.h"
+#include "multiply.h"
+#include "quantize.h"
+#include "rows.h"
+
+#define ISA(name) \
+    {name, is_supported, quantize_panel, set_inputs, multiply, store_sums, gate, normalize, rotate, write_cache, attend}

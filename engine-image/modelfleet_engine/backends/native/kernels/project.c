@@ -1,0 +1,115 @@
+/* Spreads matrix products, and the making of their inputs, over the threads. */
+#include "kernels.h"
+
+enum { FILL_TOKENS = 8 };
+
+typedef struct {
+    const Isa *isa;
+    const Inputs *inputs;
+    const int32_t *order;
+    const float *rows, *norm;
+    float epsilon, *plain;
+} Fill;
+
+static void fill_token(const Fill *fill, size_t token) {
+    int columns = fill->inputs->columns;
+    const float *row = fill->rows + token * columns;
+    if (fill->norm) {
+        /* A task's tokens take turns in one row, which stays in L1. */
+        float *normalized = fill->plain + token / FILL_TOKENS * columns;
+        fill->isa->normalize(normalized, row, fill->norm, columns, fill->epsilon);
+        row = normalized;
+    }
+    if (!fill->order) {
+        fill->isa->set_inputs(fill->inputs, token, 0, row, columns);
+        return;
+    }
+    for (int first = 0; first < columns; first += BLOCK_COLUMNS) {
+        float gathered[BLOCK_COLUMNS];
+        int count = smaller(BLOCK_COLUMNS, columns - first);
+        for (int i = 0; i < count; i++) gathered[i] = row[fill->order[first + i]];
+        fill->isa->set_inputs(fill->inputs, token, first, gathered, count);
+    }
+}
+
+static void fill_tokens(const void *context, int index) {
+    const Fill *fill = context;
+    for (int token = index * FILL_TOKENS; token < smaller((index + 1) * FILL_TOKENS, fill->inputs->tokens); token++)
+        fill_token(fill, token);
+}
+
+void fill_inputs(const Runtime *runtime, const Inputs *inputs, const int32_t *order, const float *rows,
+                 const float *norm, float epsilon, float *plain) {
+    Fill fill = {runtime->isa, inputs, order, rows, norm, epsilon, plain};
+    pool_run(runtime->pool, fill_tokens, &fill, divide_up(inputs->tokens, FILL_TOKENS));
+}
+
+/* A task is one panel and one tile of tokens. A panel's tiles are neighbours, so it is fetched once. */
+typedef struct {
+    const Isa *isa;
+    const Projection *projection;
+    Inputs inputs, inner;
+    float *output;
+    int tiles, stride, accumulate;
+} Product;
+
+static int panels_of(const Matrix *matrix) { return divide_up(matrix->rows, PANEL_ROWS); }
+
+static void multiply_panel(const void *context, int index) {
+    const Product *product = context;
+    const Matrix *matrix = product->projection->parts;
+    int panel = index / product->tiles, token = index % product->tiles * TILE_TOKENS;
+    float *output = product->output + (size_t)token * product->stride;
+    for (; panel >= panels_of(matrix); matrix++) {
+        panel -= panels_of(matrix);
+        output += matrix->rows;
+    }
+    Sums sums[TILE_TOKENS] ALIGNED;
+    int row = panel * PANEL_ROWS, tokens = tile_tokens(&product->inputs, token);
+    product->isa->multiply(sums, matrix, panel, &product->inputs, token);
+    product->isa->store_sums(output + row, product->stride, sums, tokens, matrix->rows - row, product->accumulate);
+}
+
+void project(const Runtime *runtime, const Projection *projection, const Inputs *inputs, float *output,
+             int accumulate) {
+    Product product = {runtime->isa, projection, *inputs, .output = output, .accumulate = accumulate};
+    product.tiles = divide_up(inputs->tokens, TILE_TOKENS);
+    int panels = 0;
+    for (int part = 0; part < projection->count; part++) {
+        panels += panels_of(&projection->parts[part]);
+        product.stride += projection->parts[part].rows;
+    }
+    pool_run(runtime->pool, multiply_panel, &product, panels * product.tiles);
+}
+
+/* A panel's rows are one block of the next product's columns, so they go there without touching memory. */
+static void gate_panel(const void *context, int index) {
+    const Product *product = context;
+    const Isa *isa = product->isa;
+    int panel = index / product->tiles, token = index % product->tiles * TILE_TOKENS, row = panel * PANEL_ROWS;
+    int tokens = tile_tokens(&product->inputs, token);
+    Sums gates[TILE_TOKENS] ALIGNED, ups[TILE_TOKENS] ALIGNED;
+    isa->multiply(gates, &product->projection->parts[0], panel, &product->inputs, token);
+    isa->multiply(ups, &product->projection->parts[1], panel, &product->inputs, token);
+    isa->gate(gates, ups, tokens);
+    if (product->output)
+        isa->store_sums(product->output + (size_t)token * product->stride + row, product->stride, gates, tokens,
+                        product->stride - row, 0);
+    else
+        for (int t = 0; t < tokens; t++) isa->set_inputs(&product->inner, token + t, row, gates[t], PANEL_ROWS);
+}
+
+void project_gated(const Runtime *runtime, const Projection *projection, const Inputs *inputs, const Inputs *inner,
+                   float *plain) {
+    int tiles = divide_up(inputs->tokens, TILE_TOKENS);
+    Product product = {runtime->isa, projection, *inputs, *inner, plain, tiles, inner->columns, 0};
+    pool_run(runtime->pool, gate_panel, &product, panels_of(projection->parts) * tiles);
+}
+
+/* One projection on its own, for tests. `scratch` holds the input as floats, in whole blocks. */
+void mf_project(const Runtime *runtime, const Projection *projection, const float *input, int tokens, char *scratch,
+                float *output) {
+    Inputs inputs = inputs_for(projection, scratch, tokens);
+    fill_inputs(runtime, &inputs, projection->order, input, NULL, 0, NULL);
+    project(runtime, projection, &inputs, output, 0);
+}

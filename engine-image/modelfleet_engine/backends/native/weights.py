@@ -1,0 +1,117 @@
+"""Packs a checkpoint's weights into the kernels' panels."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modelfleet_engine import footprint
+from modelfleet_engine.backends.native.library import FORMATS, Layer, Matrix, Projection, kernels
+from modelfleet_engine.backends.native.memory import Memory
+from modelfleet_engine.errors import UnsupportedModelError
+from modelfleet_engine.footprint import BLOCK_COLUMNS, PANEL_ROWS
+from modelfleet_engine.model.checkpoint import StoredTensor
+from modelfleet_engine.model.decoder import LayerWeights, Linear
+from modelfleet_engine.model.quantized import QuantizedMatrix
+
+_SLICE_BYTES = 1 << 19
+# Each holds a slice of floats, or a whole quantised matrix, and the planned memory allows for this many.
+_MAX_THREADS = 4
+
+
+class Packer:
+    """Its methods lay weights out, in the order of the calls. `fill` then reads them all."""
+
+    def __init__(self, memory: Memory, isa: int) -> None:
+        self._memory = memory
+        self._isa = isa
+        self._jobs: list[Callable[[], None]] = []
+
+    def fill(self, threads: int) -> None:
+        with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
+            for _ in pool.map(lambda job: job(), self._jobs):
+                pass
+        self._jobs.clear()
+
+    def layer(self, weights: LayerWeights, quantization: str | None, window: int | None) -> Layer:
+        return Layer(
+            attention_norm=self.vector(weights.attention_norm),
+            mlp_norm=self.vector(weights.mlp_norm),
+            query_norm=self.vector(weights.query_norm),
+            key_norm=self.vector(weights.key_norm),
+            qkv=self.projection(weights.query, weights.key, weights.value, quantization=quantization),
+            attention_output=self.projection(weights.attention_output, quantization=quantization),
+            gate_up=self.projection(weights.gate, weights.up, quantization=quantization),
+            down=self.projection(weights.down, quantization=quantization),
+            window=window or 0,
+        )
+
+    def vector(self, tensor: StoredTensor | None) -> int | None:
+        return self._memory.keep(tensor.read_float32()) if tensor else None
+
+    def projection(self, *parts: Linear, quantization: str | None) -> Projection:
+        orders = [_column_order(part.weight) for part in parts]
+        order = orders[0]
+        matrices = [
+            self._coded(part.weight, order)
+            if isinstance(part.weight, QuantizedMatrix)
+            else self._from_floats(part.weight, quantization)
+            for part in parts
+        ]
+        readings = {
+            (matrix.format >= FORMATS["int8"], None if columns is None else columns.tobytes())
+            for matrix, columns in zip(matrices, orders, strict=True)
+        }
+        if len(readings) > 1:
+            raise UnsupportedModelError("a layer whose q, k and v, or gate and up, are quantised differently")
+        for matrix, part in zip(matrices, parts, strict=True):
+            matrix.bias = self.vector(part.bias)
+        return Projection(tuple(matrices), None if order is None else self._memory.keep(order), len(parts))
+
+    def _from_floats(self, tensor: StoredTensor, quantization: str | None) -> Matrix:
+        rows, columns = tensor.shape
+        size_bytes = footprint.matrix_bytes(
+            rows, columns, tensor.size_bytes // (rows * columns), quantization
+        )
+        matrix = Matrix(
+            self._memory.streamed(size_bytes), None, FORMATS[quantization or tensor.dtype], rows, columns, 1
+        )
+        step = PANEL_ROWS * max(1, _SLICE_BYTES * rows // (tensor.size_bytes * PANEL_ROWS))
+
+        def pack() -> None:
+            for first in range(0, rows, step):
+                values = tensor.read_rows(first, min(step, rows - first))
+                kernels().mf_pack(
+                    self._isa, matrix, first, len(values), values.ctypes.data, FORMATS[tensor.dtype]
+                )
+
+        self._jobs.append(pack)
+        return matrix
+
+    def _coded(self, stored: QuantizedMatrix, order: NDArray[np.int32] | None) -> Matrix:
+        scheme = stored.scheme
+        size_bytes = footprint.coded_matrix_bytes(*stored.shape, scheme.bits, scheme.group_columns)
+        name = "fp8" if scheme.method == "fp8" else "int4" if scheme.bits == 4 else "affine8"
+        group_blocks = -(-stored.group_columns // BLOCK_COLUMNS)
+        matrix = Matrix(self._memory.streamed(size_bytes), None, FORMATS[name], *stored.shape, group_blocks)
+        self._jobs.append(partial(_pack_codes, matrix, stored, order))
+        return matrix
+
+
+def _column_order(weight: StoredTensor | QuantizedMatrix) -> NDArray[np.int32] | None:
+    """The columns sorted by group, as the kernels need them, if they are not so already."""
+    if not isinstance(weight, QuantizedMatrix):
+        return None
+    groups = weight.column_groups()
+    return groups.argsort(kind="stable").astype(np.int32) if weight.scheme.reordered else None
+
+
+def _pack_codes(matrix: Matrix, stored: QuantizedMatrix, order: NDArray[np.int32] | None) -> None:
+    first = 0
+    for rows in stored.slices():
+        codes = rows.codes if order is None else np.ascontiguousarray(rows.codes.take(order, axis=1))
+        arrays = (codes, rows.scales, rows.zeros)
+        kernels().mf_pack_codes(matrix, first, len(codes), *(array.ctypes.data for array in arrays))
+        first += len(codes)
