@@ -83,7 +83,7 @@ def test_a_model_that_fits_no_card_gets_no_pod_and_says_what_to_change(service_n
 
     stalled = service.wait_for("Stalled", lambda: service.condition("Stalled"))
     assert stalled["reason"] == "DoesNotFit"
-    assert re.search(r"[\d.]+ Gi?B short|short (by|of) [\d.]+ Gi?B", stalled["message"])
+    assert re.search(r"[\d.]+ GiB of memory short", stalled["message"])
     assert re.search(r"quantization|hardware\.gpus|GPUs", stalled["message"])
     assert not service.condition("Ready")
     assert not service.children("deployments")

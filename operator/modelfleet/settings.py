@@ -100,7 +100,6 @@ class Settings(Record):
     """Where the gateway's pods are. The chart fills it in."""
     gpus: Gpus = Field(default_factory=Gpus)
     gateway: Gateway = Field(default_factory=Gateway)
-    namespaces: list[str] = Field([])
 
     def own_image(self, name: str) -> str:
         """One of the images that `make images` builds."""

@@ -10,6 +10,7 @@ from modelfleet.api.status import Status
 from modelfleet.controller.load_watch import LoadWatch, load_watch
 from modelfleet.controller.seen import Seen
 from modelfleet.controller.serving import Serving, plan_serving
+from modelfleet.controller.shrinking import deletion_cost_writes
 from modelfleet.controller.status import Event, build_status, with_trouble
 from modelfleet.controller.target import Target, find_target
 from modelfleet.controller.trouble import Trouble
