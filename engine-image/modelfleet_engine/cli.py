@@ -125,10 +125,16 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
     add("--kv-cache-dtype", choices=KV_CACHE_DTYPES, help="auto is float32, or float16 with --quantization")
     add("--quantization", choices=QUANTIZATIONS, help="quantise the weights as they load")
     add("--threads", type=_number(int, 1, 1024), metavar="N", help="default: from the CPU quota and affinity")
-    add("--backend", choices=("native", "torch"), help="only native is supported")
-    add("--device", choices=("cpu", "cuda"), help="only cpu is supported")
-    add("--tensor-parallel-size", type=count, metavar="N", help="only 1 is supported")
-    add("--gpu-memory-utilization", type=_number(float, 0.01, 1), metavar="SHARE", help="refused on the CPU")
+    add("--backend", choices=("native", "torch"), help="default: native, or torch with --device cuda")
+    add("--device", choices=("cpu", "cuda"), help="cuda also defaults to 256 requests and 2048 tokens a step")
+    add("--tensor-parallel-size", type=_number(int, 1, 64), metavar="N", help="GPUs that share the model")
+    add(
+        "--gpu-memory-utilization",
+        type=_number(float, 0.01, 1),
+        metavar="SHARE",
+        help="of each GPU, for weights, steps and KV cache (default: 0.9)",
+    )
+    add("--enforce-eager", action="store_true", help="replay no CUDA graphs")
     add(
         "--shutdown-timeout",
         dest="shutdown_timeout_seconds",
@@ -136,7 +142,10 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
         metavar="SECONDS",
         help=f"how long requests may take after SIGTERM (default: {Settings.shutdown_timeout_seconds})",
     )
-    return Settings(**vars(parser.parse_args(arguments)))
+    given = vars(parser.parse_args(arguments))
+    if given.get("device") == "cuda":
+        given = {"backend": "torch", "max_num_seqs": 256, "max_num_batched_tokens": 2048} | given
+    return Settings(**given)
 
 
 def _exit_now(*_: object) -> NoReturn:

@@ -34,6 +34,7 @@ class Settings:
     device: str = "cpu"
     tensor_parallel_size: int = 1
     gpu_memory_utilization: float | None = None
+    enforce_eager: bool = False
     shutdown_timeout_seconds: float = 300
     max_num_queued_reqs: int | None = None
     max_num_queued_tokens: int | None = None

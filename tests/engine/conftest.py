@@ -10,7 +10,7 @@ def tiny_llama(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session", params=["native"])
+@pytest.fixture(scope="session", params=["native", pytest.param("torch", marks=pytest.mark.slow)])
 def backend_flags(request):
     """The API's tests run once on each backend."""
     return [f"--backend={request.param}", "--device=cpu"]

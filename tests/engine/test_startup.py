@@ -46,10 +46,8 @@ def last_words(*arguments, env=None):
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
-        ("--device=cuda", "runtime vllm"),
-        ("--backend=torch", "runtime vllm"),
-        ("--tensor-parallel-size=2", "runtime vllm"),
-        ("--gpu-memory-utilization=0.9", "runtime vllm"),
+        ("--tensor-parallel-size=2", "needs --backend torch"),
+        ("--gpu-memory-utilization=0.9", "needs --device cuda"),
         ("--max-model-len=70000", "65536 positions"),
         ("--kv-cache-memory-bytes=100", "Raise --kv-cache-memory-bytes to 8192"),
         ("--revision=v2", "is a folder"),

@@ -1,7 +1,9 @@
-"""Picks the backend that the flags name."""
+"""Picks the backend that the flags name. Importing this loads neither of them."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 
+from modelfleet_engine import gpu_footprint
 from modelfleet_engine.backends.protocol import Backend
 from modelfleet_engine.errors import StartupError
 from modelfleet_engine.model.config import ModelConfig
@@ -12,19 +14,43 @@ LoadBackend = Callable[[ModelConfig, DecoderWeights, Settings], Backend]
 
 
 def choose_backend(settings: Settings) -> LoadBackend:
-    """Refuses flags that no backend honours, before anything is downloaded."""
+    """Refuses flags that the backend can't honour, and a missing GPU, before anything is downloaded."""
+    if settings.gpu_memory_utilization is not None and settings.device != "cuda":
+        raise StartupError(
+            "--gpu-memory-utilization needs --device cuda. On the CPU, use --kv-cache-memory-bytes."
+        )
+    return _torch(settings) if settings.backend == "torch" else _native(settings)
+
+
+def _native(settings: Settings) -> LoadBackend:
     needs_torch = {
         f"--device {settings.device}": settings.device != "cpu",
-        f"--backend {settings.backend}": settings.backend != "native",
         f"--tensor-parallel-size {settings.tensor_parallel_size}": settings.tensor_parallel_size > 1,
-        "--gpu-memory-utilization": settings.gpu_memory_utilization is not None,
     }
     for flag, is_given in needs_torch.items():
         if is_given:
-            raise StartupError(
-                f"{flag} is not supported: the bundled engine runs only its native backend, on the CPU. "
-                "Use runtime vllm for GPUs."
-            )
+            raise StartupError(f"{flag} needs --backend torch: the native backend is one process on the CPU.")
     from modelfleet_engine.backends.native.backend import NativeBackend
 
     return NativeBackend
+
+
+def _torch(settings: Settings) -> LoadBackend:
+    is_cuda = settings.device == "cuda"
+    if is_cuda and settings.kv_cache_dtype not in gpu_footprint.KV_CACHE_DTYPES:
+        raise StartupError(
+            f"--kv-cache-dtype {settings.kv_cache_dtype} is for the CPU. "
+            f"With --device cuda, use one of {', '.join(gpu_footprint.KV_CACHE_DTYPES)}."
+        )
+    for package in ("torch", "triton") if is_cuda else ("torch",):
+        if not find_spec(package):
+            raise StartupError(
+                f"{'--device cuda' if is_cuda else '--backend torch'} needs {package}, which is not "
+                "installed. Use the image modelfleet-engine-cuda, or `pip install '.[cuda]'` in a checkout."
+            )
+    from modelfleet_engine.backends.torch.backend import TorchBackend
+    from modelfleet_engine.backends.torch.devices import require_cards
+
+    if is_cuda:
+        require_cards(settings.tensor_parallel_size)
+    return TorchBackend

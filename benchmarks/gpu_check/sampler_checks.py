@@ -1,0 +1,66 @@
+"""The device's sampler against the host's, on random requests."""
+
+import random
+from dataclasses import replace
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from modelfleet_engine.backends.torch import sampler
+from modelfleet_engine.backends.torch.devices import Device
+from modelfleet_engine.model.sampling import sample_chunks
+from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.step import Chunk, History, Sampled
+
+
+def random_step(seed: int, chunk_count: int, vocab_size: int) -> tuple[Tensor, list[Chunk]]:
+    """Logits, and chunks that between them use every option."""
+    chance = random.Random(seed)
+    logits = 3 * torch.randn(4 * chunk_count, vocab_size, generator=torch.Generator().manual_seed(seed))
+    chunks, row = [], 0
+    for _ in range(chunk_count):
+        sampling = Sampling(
+            temperature=chance.choice([0, 1e-40, 0.3, 1, 2]),
+            top_p=chance.choice([1, 1, 0.9, 0.3, 0]),
+            top_k=chance.choice([0, 0, 1, 3, 50, 10**9]),
+            min_p=chance.choice([0, 0, 0.0625, 1]),
+            seed=chance.getrandbits(63),
+            logit_bias=chance.choice([(), (), ((1, 5.0), (3, -torch.inf))]),
+            logprobs=chance.choice([None, None, 0, 7]),
+        )
+        chunk = Chunk((0,), chance.randrange(100), (), sampling)
+        match chance.choice(["plain", "prompt", "draft", "penalties", "grammar"]):
+            case "prompt":
+                chunk = chunk._replace(sampling=None)
+            case "draft":
+                guesses = logits[row : row + 3].argmax(1).tolist()
+                chunk = chunk._replace(token_ids=(0, *guesses), draft_tokens=len(guesses))
+            case "penalties":
+                seen = chance.choices(logits[row].topk(4).indices.tolist(), k=9)
+                sampling = replace(
+                    sampling,
+                    repetition_penalty=chance.choice([1, 1.5]),
+                    frequency_penalty=chance.choice([0, 0.75, -0.5]),
+                    presence_penalty=0.5,
+                )
+                chunk = chunk._replace(sampling=sampling, history=History(seen, chance.choice([2, 9])))
+            case "grammar":
+                chunk = chunk._replace(allowed=chance.randbytes(-(-vocab_size // 32) * 4))
+        chunks.append(chunk)
+        row += chunk.logit_rows
+    return logits[:row], chunks
+
+
+def disagreements(device: Device, logits: Tensor, chunks: list[Chunk]) -> int:
+    """How many chunks get other tokens, or other logprobs, than they do on the host."""
+    logits = logits.to(device.dtype)
+    expected = sample_chunks(logits.float().numpy(), chunks)
+    actual = sampler.read(sampler.pick(logits.to(device.place), chunks, device), chunks)
+
+    def numbers(result: Sampled) -> Tensor:
+        reports = [[each.chosen, *(value for _, value in each.top)] for each in result.logprobs]
+        return torch.tensor([*result.token_ids, *chain.from_iterable(reports)], dtype=torch.float64)
+
+    pairs = ((numbers(ours), numbers(theirs)) for ours, theirs in zip(actual, expected, strict=True))
+    return sum(a.shape != b.shape or not torch.allclose(a, b, rtol=0, atol=1e-3) for a, b in pairs)

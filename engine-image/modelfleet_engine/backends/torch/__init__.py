@@ -1,0 +1,1 @@
+"""The backend for GPUs. It also runs on the CPU, which is how it is tested."""

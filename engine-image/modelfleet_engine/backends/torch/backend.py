@@ -1,0 +1,89 @@
+"""Rank 0: the process that serves. It packs each step, shares it with the other ranks, and samples."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from modelfleet_engine import gpu_footprint
+from modelfleet_engine.backends.torch import sampler
+from modelfleet_engine.backends.torch.devices import Device, open_device
+from modelfleet_engine.backends.torch.group import Group
+from modelfleet_engine.backends.torch.ranks import Workers
+from modelfleet_engine.backends.torch.startup import start_rank
+from modelfleet_engine.errors import StartupError
+from modelfleet_engine.model.config import ModelConfig
+from modelfleet_engine.model.decoder import DecoderWeights
+from modelfleet_engine.scheduling.step import Chunk, Sampled
+from modelfleet_engine.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: DecoderWeights,
+        settings: Settings,
+        *,
+        device: Device | None = None,
+    ) -> None:
+        ranks = settings.tensor_parallel_size
+        _check_shape(config, ranks)
+        if settings.quantization and (stored := config.dimensions.checkpoint_quantization):
+            raise StartupError(
+                f"The checkpoint is already quantised with {stored.method}. Leave out --quantization."
+            )
+        self._device = device or open_device(settings, 0)
+        self._group = Group(0, ranks)
+        self._workers = Workers(config, weights, settings) if ranks > 1 else None
+        try:
+            if self._workers:
+                self._group.join(self._workers.meeting_file, self._device.place)
+            self.runner = start_rank(config, weights, settings, self._device, self._group)
+        except BaseException:
+            if self._workers:
+                self._workers.end()
+            raise
+        self.kv_pages = self.runner.kv_pages
+        self.kv_cache_dtype = self.runner.kv_cache_dtype
+        log.info(
+            "Loaded on %d x %s in %s, with graphs for %d batch sizes",
+            *(ranks, self._device.name, self._device.dtype, len(self.runner.buckets)),
+        )
+
+    def step(self, chunks: Sequence[Chunk]) -> list[Sampled]:
+        return sampler.read(sampler.pick(self._queue(chunks), chunks, self._device), chunks)
+
+    def logits(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+        """Computes the batch, and brings each chunk's `logit_rows` to the host."""
+        return self._queue(chunks).float().cpu().numpy()
+
+    def close(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.ask_to_stop()
+        self.runner.close()
+        if workers:
+            self._group.leave()
+            workers.end()
+
+    def _queue(self, chunks: Sequence[Chunk]) -> Tensor:
+        step = self.runner.pack(chunks)
+        if self._workers:
+            self._workers.send(step)
+        return self.runner.logits(step)
+
+
+def _check_shape(config: ModelConfig, ranks: int) -> None:
+    model = config.dimensions
+    if reason := gpu_footprint.refusal(model):
+        raise StartupError(f"The torch backend can't run this model: {reason}. Use runtime vllm.")
+    if reason := gpu_footprint.refusal(model, ranks):
+        sizes = [str(size) for size in range(1, model.heads + 1) if not gpu_footprint.refusal(model, size)]
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} can't split this model: {reason}. Use one of {', '.join(sizes)}."
+        )

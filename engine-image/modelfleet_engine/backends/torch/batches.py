@@ -1,0 +1,156 @@
+"""Packs a step's chunks into one array of integers, which one copy takes to the device."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from modelfleet_engine.backends.torch.operations import Batch
+from modelfleet_engine.footprint import PAGE_TOKENS
+from modelfleet_engine.gpu_footprint import MAX_GRAPH_TOKENS
+from modelfleet_engine.scheduling.step import Chunk
+
+SHORT_CHUNK_TOKENS = 16
+"""A decoded token with its guesses, or the end of a prompt."""
+_TILE_FIELDS = 4
+
+Integers = NDArray[np.int32]
+
+
+def graph_buckets(most_tokens: int) -> tuple[int, ...]:
+    """The batch sizes that have a graph. Past 64, padding adds at most an eighth."""
+    most_tokens = min(most_tokens, MAX_GRAPH_TOKENS)
+    sizes = [1]
+    while (last := sizes[-1]) < most_tokens:
+        sizes.append(min(last + max(min(last, 8), 1 << last.bit_length() >> 4), most_tokens))
+    return tuple(sizes)
+
+
+class Layout(NamedTuple):
+    """All that a forward pass's launches depend on. Steps with the same layout can share a graph."""
+
+    tokens: int
+    short_tokens: int
+    short_tiles: int
+    long_tiles: int
+
+    @classmethod
+    def of_bucket(cls, tokens: int) -> "Layout":
+        return cls(tokens, tokens, tokens, 0)
+
+    def sections(self) -> list[slice]:
+        """Of the token ids, positions, slots, output rows, short tiles, long tiles and pages.
+
+        Each starts at a multiple of 16 bytes: Triton compiles a kernel anew for a pointer that doesn't.
+        """
+        sections, start = [], 0
+        for size in (*[self.tokens] * 4, _TILE_FIELDS * self.short_tiles, _TILE_FIELDS * self.long_tiles):
+            sections.append(slice(start, start + size))
+            start += -(-size // 4) * 4
+        return [*sections, slice(start, None)]
+
+    def batch(self, inputs: Tensor) -> Batch:
+        token_ids, positions, slots, _, short, long, pages = (inputs[part] for part in self.sections())
+        short, long = (tiles.view(-1, _TILE_FIELDS) for tiles in (short, long))
+        return Batch(token_ids, positions, slots, short, long, pages, self.short_tokens)
+
+
+class PackedStep(NamedTuple):
+    layout: Layout
+    values: Integers
+    logit_rows: int
+
+    def output_rows(self, inputs: Tensor) -> Tensor:
+        """The tokens that need logits, in the order of their chunks."""
+        start = self.layout.sections()[3].start
+        return inputs[start : start + self.logit_rows]
+
+
+class Limits(NamedTuple):
+    step_tokens: int
+    logit_rows: int
+    step_pages: int
+    kv_pages: int
+    vocab_size: int
+
+    @property
+    def input_values(self) -> int:
+        """The size of the largest step's array."""
+        return int(Layout.of_bucket(self.step_tokens).sections()[-1].start) + self.step_pages
+
+
+class Packer:
+    def __init__(self, limits: Limits, tile_tokens: tuple[int, int], buckets: Sequence[int]) -> None:
+        self._limits = limits
+        self._tile_tokens = tile_tokens
+        self._buckets = buckets
+        self._tables: dict[int, tuple[tuple[int, ...], Integers]] = {}
+
+    def pack(self, chunks: Sequence[Chunk]) -> PackedStep:
+        """A step of short chunks is padded to the next bucket, if there is one."""
+        order = sorted(range(len(chunks)), key=lambda at: len(chunks[at].token_ids) > SHORT_CHUNK_TOKENS)
+        ordered = [chunks[at] for at in order]
+        counts, starts, page_counts, logit_rows = np.array(
+            [(len(each.token_ids), each.start_position, len(each.pages), each.logit_rows) for each in ordered]
+        ).T
+        token_ids = np.fromiter(chain.from_iterable(chunk.token_ids for chunk in ordered), np.int64)
+        pages = self._pages(ordered)
+        limits = self._limits
+        sizes = (len(token_ids), logit_rows.sum(), len(pages))
+        if any(size > limit for size, limit in zip(sizes, limits, strict=False)):
+            raise ValueError("the batch is larger than the backend was sized for")
+        # The kernels index memory with these numbers, and check nothing.
+        if not (
+            ((starts >= 0) & (counts >= np.maximum(logit_rows, 1))).all()
+            and (starts + counts <= page_counts * PAGE_TOKENS).all()
+            and 0 <= pages.min() <= pages.max() < limits.kv_pages
+            and 0 <= token_ids.min() <= token_ids.max() < limits.vocab_size
+        ):
+            raise ValueError("a chunk names a token, position or page that is out of range")
+
+        first_tokens, page_offsets = counts.cumsum() - counts, page_counts.cumsum() - page_counts
+        owner, within = _spread(counts)
+        positions = starts[owner] + within
+        slots = pages[page_offsets[owner] + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+        is_short = counts <= SHORT_CHUNK_TOKENS
+        tile_tokens = np.where(is_short, *self._tile_tokens)[owner]
+        remaining = np.minimum(counts[owner] - within, tile_tokens)
+        tiles = np.stack((np.arange(len(owner)), remaining, positions, page_offsets[owner]), axis=1)
+        opens_tile = within % tile_tokens == 0
+        short, long = tiles[opens_tile & is_short[owner]], tiles[opens_tile & ~is_short[owner]]
+
+        original = np.argsort(order)
+        output_owner, output_within = _spread(logit_rows[original])
+        outputs = (first_tokens + counts - logit_rows)[original][output_owner] + output_within
+
+        layout = Layout(len(token_ids), int(counts[is_short].sum()), len(short), len(long))
+        if not len(long) and (bucket := bisect_left(self._buckets, layout.tokens)) < len(self._buckets):
+            layout = Layout.of_bucket(self._buckets[bucket])
+        sections = layout.sections()
+        values = np.zeros(sections[-1].start + len(pages), np.int32)
+        values[sections[2]] = -1
+        contents: tuple[NDArray[Any], ...]
+        contents = (token_ids, positions, slots, outputs, short.ravel(), long.ravel(), pages)
+        for section, content in zip(sections, contents, strict=True):
+            values[section.start : section.start + len(content)] = content
+        return PackedStep(layout, values, len(outputs))
+
+    def _pages(self, chunks: Sequence[Chunk]) -> Integers:
+        """A request's pages are the same tuple from step to step, so each is converted once."""
+        known = self._tables
+        self._tables = {
+            id(chunk.pages): known.get(id(chunk.pages)) or (chunk.pages, np.array(chunk.pages, np.int32))
+            for chunk in chunks
+        }
+        return np.concatenate([self._tables[id(chunk.pages)][1] for chunk in chunks])
+
+
+def _spread(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For runs of these lengths laid end to end: each item's run, and its place in that run."""
+    owner = np.arange(len(counts)).repeat(counts)
+    return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]

@@ -1,0 +1,99 @@
+"""One rank's forward pass. It loops over layers only, and never waits for the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from modelfleet_engine import gpu_footprint
+from modelfleet_engine.backends.torch.devices import Device
+from modelfleet_engine.backends.torch.group import Group
+from modelfleet_engine.backends.torch.operations import Batch, LayerCache, Rotation
+from modelfleet_engine.backends.torch.weights import Layer, Part, Projection, Weights
+from modelfleet_engine.footprint import PAGE_TOKENS
+from modelfleet_engine.model.config import ModelConfig
+
+_NO_WINDOW = 1 << 30
+_KV_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "int8": torch.int8,
+}
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, weights: Weights, device: Device, group: Group) -> None:
+        self.config = config
+        self.weights = weights
+        self.device = device
+        self.group = group
+        self._operations = device.operations
+        self._frequencies = torch.tensor(config.inverse_frequencies, dtype=torch.float32, device=device.place)
+
+    def new_cache(self, pages: int, kv_cache_dtype: str) -> list[LayerCache]:
+        """Not zeroed: attention reads no slot that has not been written."""
+        shard = gpu_footprint.shard(self.config.dimensions, self.group.size)
+        shape, place = (shard.layers, 2, pages, shard.kv_heads, PAGE_TOKENS), self.device.place
+        pool = torch.empty(*shape, shard.head_dim, dtype=_KV_DTYPES[kv_cache_dtype], device=place)
+        if kv_cache_dtype != "int8":
+            return [LayerCache(*layer) for layer in pool]
+        scales = torch.empty(shape, dtype=torch.float32, device=place)
+        return [LayerCache(*layer, *its_scales) for layer, its_scales in zip(pool, scales, strict=True)]
+
+    def forward(self, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
+        """Every token's last hidden state, normalised."""
+        epsilon, normalise = self.config.norm_epsilon, self._operations.add_and_normalise
+        rotation = self._rotation(batch.positions)
+        update = self._embedded(batch.token_ids)
+        residual = torch.zeros_like(update, dtype=torch.float32)
+        for layer, layer_cache, window in zip(
+            self.weights.layers, cache, self.config.sliding_windows, strict=True
+        ):
+            update = normalise(residual, update, layer.attention_norm, epsilon)
+            update = self._attention(update, layer, rotation, layer_cache, batch, window or _NO_WINDOW)
+            update = normalise(residual, update, layer.mlp_norm, epsilon)
+            update = self._project(self._operations.gate(self._project(update, layer.gate_up)), layer.down)
+        return normalise(residual, update, self.weights.final_norm, epsilon)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        padded = self.group.side_by_side(functional.linear(hidden, self.weights.head))
+        return padded[:, : self.config.dimensions.vocab_size]
+
+    def _rotation(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None] * self._frequencies
+        if (scale := self.config.rope_scale) == 1:
+            return Rotation(angles.cos(), angles.sin())
+        return Rotation(angles.cos() * scale, angles.sin() * scale)
+
+    def _embedded(self, token_ids: Tensor) -> Tensor:
+        table = self.weights.embedding
+        if self.group.size == 1:
+            return table.index_select(0, token_ids)
+        own = token_ids - self.group.rank * len(table)
+        rows = own.clamp(0, len(table) - 1)
+        return self.group.summed(table.index_select(0, rows).masked_fill_((rows != own)[:, None], 0))
+
+    def _attention(
+        self, inputs: Tensor, layer: Layer, rotation: Rotation, cache: LayerCache, batch: Batch, window: int
+    ) -> Tensor:
+        qkv = self._project(inputs, layer.qkv)
+        heads = self._operations.rotate_and_store(qkv, rotation, layer.head_norms, batch.slots, cache)
+        self._operations.attend(heads, cache, batch, window)
+        return self._project(heads.flatten(1), layer.attention_output)
+
+    def _project(self, inputs: Tensor, projection: Projection) -> Tensor:
+        outputs = [self._multiply(inputs, part, projection.is_split_by_columns) for part in projection.parts]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        if projection.bias is not None:
+            output += projection.bias
+        return self.group.summed(output) if projection.is_split_by_columns else output
+
+    def _multiply(self, inputs: Tensor, part: Part, is_split_by_columns: bool) -> Tensor:
+        if isinstance(part.matrix, Tensor):
+            return functional.linear(inputs, part.matrix)
+        if part.column_order is not None:
+            inputs = self.group.side_by_side(inputs) if is_split_by_columns else inputs
+            inputs = inputs.index_select(1, part.column_order)
+        return self._operations.multiply(inputs, part.matrix)

@@ -1,0 +1,141 @@
+"""Where a rank computes. `Card` holds every call to CUDA that the engine makes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from modelfleet_engine.backends.native.cores import usable_cores
+from modelfleet_engine.backends.torch.operations import Operations
+from modelfleet_engine.backends.torch.plain import PlainOperations
+from modelfleet_engine.errors import StartupError
+from modelfleet_engine.gpu_footprint import MIN_COMPUTE_CAPABILITY
+from modelfleet_engine.settings import Settings
+
+Work = Callable[[], None]
+
+
+class Memory(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+
+
+class Device(Protocol):
+    name: str
+    place: torch.device
+    dtype: torch.dtype
+    operations: Operations
+
+    def staged(self, values: NDArray[Any]) -> Tensor:
+        """A host tensor from which a copy to the device need not be waited for."""
+
+    def recorder(self) -> Callable[[Work], Work]:
+        """Turns work into a replay of it on the same tensors. One recorder's replays share their memory."""
+
+    def memory(self) -> Memory | None:
+        """Once queued work is done. None where memory is not measured."""
+
+    def release_cache(self) -> None:
+        """Gives back the memory that torch holds and no tensor uses."""
+
+
+def upload(device: Device, values: NDArray[Any]) -> Tensor:
+    return device.staged(values).to(device.place, non_blocking=True)
+
+
+class Processor:
+    """The CPU, in float32. A replay runs the work again, on the padded buffers that a graph would have."""
+
+    def __init__(self) -> None:
+        self.name = "cpu"
+        self.place = torch.device("cpu")
+        self.dtype = torch.float32
+        self.operations: Operations = PlainOperations()
+
+    def staged(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values)
+
+    def recorder(self) -> Callable[[Work], Work]:
+        return lambda work: work
+
+    def memory(self) -> Memory | None:
+        return None
+
+    def release_cache(self) -> None:
+        pass
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        from modelfleet_engine.backends.torch.kernels.launch import TritonOperations
+
+        torch.cuda.set_device(index)
+        properties = torch.cuda.get_device_properties(index)
+        capability = (properties.major, properties.minor)
+        if properties.major + properties.minor / 10 < MIN_COMPUTE_CAPABILITY:
+            raise StartupError(
+                f"The {properties.name} has compute capability {properties.major}.{properties.minor}, and "
+                f"the bundled engine needs {MIN_COMPUTE_CAPABILITY}. Use a newer card, or runtime llamacpp."
+            )
+        self.name: str = properties.name
+        self.place = torch.device("cuda", index)
+        self.dtype = torch.bfloat16 if capability >= (8, 0) else torch.float16
+        self.operations: Operations = TritonOperations(capability, properties.multi_processor_count)
+
+    def staged(self, values: NDArray[Any]) -> Tensor:
+        # torch does not reuse pinned memory until the copies from it are done.
+        return torch.from_numpy(values).pin_memory()
+
+    def recorder(self) -> Callable[[Work], Work]:
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+        def record(work: Work) -> Work:
+            # Triton, cuBLAS and NCCL each set themselves up at first use, which a capture forbids.
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                work()
+            graph = torch.cuda.CUDAGraph()
+            # In the default mode, a query by NCCL's watchdog thread would spoil the capture.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                work()
+            return graph.replay
+
+        return record
+
+    def memory(self) -> Memory | None:
+        torch.cuda.synchronize()
+        return Memory(*torch.cuda.mem_get_info())
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+
+def open_device(settings: Settings, rank: int) -> Device:
+    if settings.device == "cuda":
+        torch.set_num_threads(settings.threads or 1)
+        return Card(rank)
+    torch.set_num_threads(max(1, (settings.threads or usable_cores()) // settings.tensor_parallel_size))
+    return Processor()
+
+
+def require_cards(count: int) -> None:
+    if torch.version.cuda is None:
+        raise StartupError(
+            f"--device cuda needs a CUDA build of torch, and this is {torch.__version__}. "
+            "Use the image modelfleet-engine-cuda. The engine never falls back to the CPU."
+        )
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        raise StartupError(
+            f"--device cuda found no GPU that it can use: {error} Check that the node's NVIDIA driver "
+            f"supports CUDA {torch.version.cuda}, and that the pod has the NVIDIA runtime "
+            "(pod.runtimeClassName). The engine never falls back to the CPU."
+        ) from error
+    if (found := torch.cuda.device_count()) < count:
+        raise StartupError(
+            f"--tensor-parallel-size {count} needs {count} GPUs, and CUDA shows {found}. "
+            "Lower it, or give the engine more GPUs. The engine never falls back to the CPU."
+        )

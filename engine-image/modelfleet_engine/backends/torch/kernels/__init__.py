@@ -1,0 +1,1 @@
+"""The forward pass's operations as Triton kernels. `plain.py` says what each computes."""

@@ -1,0 +1,170 @@
+"""Sizes and launches the kernels.
+
+A launch depends on the shapes of its tensors and never on their contents, so a graph can replay it.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from modelfleet_engine.backends.torch.kernels import attention, products, rows
+from modelfleet_engine.backends.torch.operations import (
+    Batch,
+    HeadNorms,
+    LayerCache,
+    PackedMatrix,
+    Rotation,
+)
+from modelfleet_engine.footprint import PAGE_TOKENS
+from modelfleet_engine.gpu_footprint import EXPAND_FROM_TOKENS, PACKED_COLUMNS
+
+_SMALLEST_DOT = 16
+_PROGRAMS_PER_PROCESSOR = 4
+_MAX_ATTENTION_SPLITS = 32
+_MAX_PRODUCT_SPLITS = 8
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@dataclass(frozen=True)
+class TritonOperations:
+    capability: tuple[int, int]
+    processors: int
+    """The card's streaming multiprocessors."""
+
+    def tile_tokens(self, heads_per_kv_head: int) -> tuple[int, int]:
+        short_rows, long_rows = self._tile_rows(heads_per_kv_head)
+        return short_rows // heads_per_kv_head, long_rows // heads_per_kv_head
+
+    def add_and_normalise(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output = torch.empty_like(update)
+        tokens, size = update.shape
+        block = _power_of_two(size)
+        rows.add_and_normalise[(tokens,)](
+            residual, update, weight, output, epsilon, size, block, num_warps=min(max(block // 256, 1), 16)
+        )
+        return output
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, slots: Tensor, cache: LayerCache
+    ) -> Tensor:
+        _, kv_heads, _, head_dim = cache.keys.shape
+        tokens, group = qkv.shape[0], qkv.shape[1] // (kv_heads * head_dim) - 2
+        queries = qkv.new_empty(tokens, kv_heads * group, head_dim)
+        rows.rotate_and_store[(tokens, kv_heads)](
+            *(qkv, queries, rotation.cos, rotation.sin),
+            *((norms.query, norms.key, norms.epsilon) if norms else (None, None, 0.0)),
+            *(slots, cache.keys, cache.values, cache.key_scales, cache.value_scales),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            HALF=head_dim // 2,
+            PAGE=PAGE_TOKENS,
+            GROUP_BLOCK=_power_of_two(group),
+            HALF_BLOCK=_power_of_two(head_dim // 2),
+            num_warps=1,
+        )
+        return queries
+
+    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window_tokens: int) -> None:
+        _, heads, head_dim = queries.shape
+        kv_heads = cache.keys.shape[1]
+        short_rows, long_rows = self._tile_rows(heads // kv_heads)
+        head_block = max(_power_of_two(head_dim), 2 * _SMALLEST_DOT)
+
+        def launch(tiles: Tensor, tile_rows: int, splits: int, *parts: Tensor | None) -> None:
+            attention.attend[(tiles.shape[0], kv_heads, splits)](
+                *(queries, cache.keys, cache.values, cache.key_scales, cache.value_scales),
+                *(tiles, batch.pages, *parts, window_tokens, splits),
+                LOG2_SCALE=math.log2(math.e) / math.sqrt(head_dim),
+                KV_HEADS=kv_heads,
+                GROUP=heads // kv_heads,
+                HEAD=head_dim,
+                PAGE=PAGE_TOKENS,
+                ROWS=tile_rows,
+                KEYS=64 if head_block <= 128 and self.capability >= (8, 0) else 32,
+                HEAD_BLOCK=head_block,
+                num_warps=8 if tile_rows >= 128 else 4,
+                num_stages=3,
+            )
+
+        if batch.long_tiles.shape[0]:
+            launch(batch.long_tiles, long_rows, 1, None, None)
+        if not batch.short_tokens:
+            return
+        splits = self._splits(batch.short_tiles.shape[0] * kv_heads, _MAX_ATTENTION_SPLITS)
+        if splits == 1:
+            launch(batch.short_tiles, short_rows, 1, None, None)
+            return
+        parts = queries.new_empty((batch.short_tokens, heads, splits, head_dim), dtype=torch.float32)
+        part_weights = parts.new_empty(parts.shape[:-1])
+        launch(batch.short_tiles, short_rows, splits, parts, part_weights)
+        attention.merge[(batch.short_tokens, heads)](
+            queries, parts, part_weights, batch.slots, splits, head_dim, _MAX_ATTENTION_SPLITS, head_block
+        )
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
+        output = gate_up.new_empty(tokens, size)
+        rows.gate[(tokens, _blocks(size, 1024))](gate_up, output, size, 1024)
+        return output
+
+    def multiply(self, inputs: Tensor, matrix: PackedMatrix) -> Tensor:
+        (tokens, columns), (row_count, row_bytes) = inputs.shape, matrix.codes.shape
+        blocks = matrix.columns // PACKED_COLUMNS
+        weights = (matrix.codes, matrix.scales, matrix.zeros)
+        form = {
+            "KIND": "fp8 by bits" if matrix.kind == "fp8" and self.capability < (8, 9) else matrix.kind,
+            "GROUP": matrix.group_columns,
+            "BLOCK": PACKED_COLUMNS,
+        }
+        if tokens >= EXPAND_FROM_TOKENS:
+            expanded = inputs.new_empty(row_count, columns)
+            products.expand[(blocks, _blocks(row_count, 32))](
+                *weights, expanded, row_count, columns, row_bytes, ROWS=32, **form
+            )
+            return functional.linear(inputs, expanded)
+
+        is_large = tokens > 64 and self._has_large_shared_memory
+        token_block = 128 if is_large else _SMALLEST_DOT if tokens <= _SMALLEST_DOT else 64
+        row_block = 128 if is_large else 64
+        grid = (_blocks(tokens, token_block), _blocks(row_count, row_block))
+        # The parts' traffic grows with the tokens, so a larger step is split less.
+        crowding = 1 if token_block == _SMALLEST_DOT else 4 if is_large else 2
+        split_blocks = _blocks(blocks, self._splits(math.prod(grid) * crowding, _MAX_PRODUCT_SPLITS))
+        splits = _blocks(blocks, split_blocks)
+        output = inputs.new_empty(tokens, row_count)
+        parts = output if splits == 1 else output.new_empty((splits, *output.shape), dtype=torch.float32)
+        products.multiply[(*grid, splits)](
+            *(inputs, *weights, parts, tokens, row_count, columns, row_bytes, split_blocks * PACKED_COLUMNS),
+            TOKENS=token_block,
+            ROWS=row_block,
+            num_warps=8 if is_large else 4,
+            num_stages=4 if token_block == _SMALLEST_DOT else 3,
+            **form,
+        )
+        if splits > 1:
+            size = output.numel()
+            products.sum_splits[(_blocks(size, 256),)](parts, output, size, splits, _MAX_PRODUCT_SPLITS, 256)
+        return output
+
+    @property
+    def _has_large_shared_memory(self) -> bool:
+        """163 KiB a program or more. The others have 99 KiB, or 64 on Turing."""
+        return self.capability == (8, 0) or self.capability[0] in (9, 10)
+
+    def _tile_rows(self, heads_per_kv_head: int) -> tuple[int, int]:
+        least = _power_of_two(heads_per_kv_head)
+        return max(least, _SMALLEST_DOT), max(least, 128 if self._has_large_shared_memory else 64)
+
+    def _splits(self, programs: int, most: int) -> int:
+        """Reading memory at full speed takes several programs on every processor."""
+        return max(1, min(self.processors * _PROGRAMS_PER_PROCESSOR // programs, most))

@@ -1,0 +1,49 @@
+"""Rounds and packs some rows of weights into the form that the kernels read."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from modelfleet_engine.footprint import BLOCK_COLUMNS
+from modelfleet_engine.gpu_footprint import PACKED_COLUMNS, packed_layout
+
+Kind = Literal["int4", "int8", "fp8"]
+
+_SMALLEST_SCALE = 2.0**-24  # Of float16.
+
+
+class PackedRows(NamedTuple):
+    codes: Tensor
+    scales: Tensor  # (rows, groups)
+    zeros: Tensor | None
+
+
+def rounded(weights: Tensor, kind: Kind) -> PackedRows:
+    """Quantises floats, in blocks of columns."""
+    padded, group = packed_layout(weights.shape[1], BLOCK_COLUMNS)
+    blocks = torch.unflatten(functional.pad(weights.float(), (0, padded - weights.shape[1])), 1, (-1, group))
+    if kind == "int8":
+        scales = (blocks.abs().amax(2, keepdim=True) / 127).clamp(min=_SMALLEST_SCALE)
+        return PackedRows(
+            packed((blocks / scales).round().flatten(1) + 128, kind), scales[..., 0].half(), None
+        )
+    low, high = blocks.amin(2, keepdim=True).clamp(max=0), blocks.amax(2, keepdim=True).clamp(min=0)
+    scales = ((high - low) / 15).clamp(min=_SMALLEST_SCALE)
+    zeros = (-low / scales).round()
+    for _ in range(2):
+        # The scale that fits the chosen steps best is a little off the one that chose them.
+        steps = (blocks / scales).round().clamp(-zeros, 15 - zeros)
+        fitted = (steps * blocks).sum(2, keepdim=True) / steps.square().sum(2, keepdim=True).clamp(min=1)
+        scales = fitted.clamp(min=_SMALLEST_SCALE)
+    return PackedRows(packed((steps + zeros).flatten(1), kind), scales[..., 0].half(), zeros[..., 0].half())
+
+
+def packed(codes: Tensor, kind: Kind) -> Tensor:
+    """From one code an element, in whole blocks."""
+    codes = codes.to(torch.uint8)
+    if kind != "int4":
+        return codes
+    low, high = torch.unflatten(codes, 1, (-1, 2, PACKED_COLUMNS // 2)).unbind(2)
+    return (low | high << 4).flatten(1)

@@ -1,0 +1,104 @@
+"""The operations in plain torch: what `--device cpu` runs, and what each kernel is checked against."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from modelfleet_engine.backends.torch.operations import (
+    Batch,
+    HeadNorms,
+    LayerCache,
+    PackedMatrix,
+    Rotation,
+)
+from modelfleet_engine.footprint import PAGE_TOKENS
+from modelfleet_engine.gpu_footprint import PACKED_COLUMNS
+
+
+class PlainOperations:
+    def tile_tokens(self, heads_per_kv_head: int) -> tuple[int, int]:
+        return 2, 64
+
+    def add_and_normalise(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        residual += update
+        return _normalised(residual, weight, epsilon).to(update.dtype)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, slots: Tensor, cache: LayerCache
+    ) -> Tensor:
+        _, kv_heads, _, head_dim = cache.keys.shape
+        heads = torch.unflatten(qkv.float(), 1, (-1, head_dim))
+        queries, keys, values = heads.tensor_split((-2 * kv_heads, -kv_heads), dim=1)
+        if norms:
+            queries = _normalised(queries, norms.query, norms.epsilon)
+            keys = _normalised(keys, norms.key, norms.epsilon)
+        _store(_rotated(keys, rotation), slots, cache.keys, cache.key_scales)
+        _store(values, slots, cache.values, cache.value_scales)
+        return _rotated(queries, rotation).to(qkv.dtype)
+
+    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window_tokens: int) -> None:
+        for tiles in (batch.short_tiles, batch.long_tiles):
+            if len(used := tiles[tiles[:, 1] > 0]):
+                _attend(queries, cache, used, batch.pages, window_tokens)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=1)
+        return (functional.silu(gate) * up).to(gate_up.dtype)
+
+    def multiply(self, inputs: Tensor, matrix: PackedMatrix) -> Tensor:
+        return functional.linear(inputs, expanded(matrix)[:, : inputs.shape[1]].to(inputs.dtype))
+
+
+def expanded(matrix: PackedMatrix) -> Tensor:
+    """The weights in float32."""
+    codes = matrix.codes.view(torch.float8_e4m3fn) if matrix.kind == "fp8" else matrix.codes
+    if matrix.kind == "int4":
+        blocks = torch.unflatten(codes, 1, (-1, PACKED_COLUMNS // 2))
+        codes = torch.cat((blocks & 15, blocks >> 4), dim=2).flatten(1)
+    zeros = 128 * (matrix.kind == "int8") if matrix.zeros is None else matrix.zeros.T[..., None]
+    groups = torch.unflatten(codes.float(), 1, (-1, matrix.group_columns))
+    return ((groups - zeros) * matrix.scales.T[..., None]).flatten(1)
+
+
+def _normalised(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + epsilon) * weight
+
+
+def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+
+
+def _store(heads: Tensor, slots: Tensor, pool: Tensor, scales: Tensor | None) -> None:
+    heads, slots = heads[slots >= 0], slots[slots >= 0]
+    pages, offsets = slots // PAGE_TOKENS, slots % PAGE_TOKENS
+    if scales is not None:
+        scale = heads.abs().amax(-1) / 127
+        scales[pages, :, offsets] = scale
+        heads = (heads / scale.clamp(min=1e-30)[..., None]).round()
+    pool[pages, :, offsets] = heads.to(pool.dtype)
+
+
+def _attend(queries: Tensor, cache: LayerCache, tiles: Tensor, pages: Tensor, window_tokens: int) -> None:
+    first_token, count, first_position, page_offset = tiles[..., None].unbind(1)
+    last_position = first_position + count - 1
+    # A tile that is smaller than the largest repeats its last token, and its last key.
+    within = torch.arange(int(count.max()), device=tiles.device).minimum(count - 1)
+    context = torch.arange(int(last_position.max()) + 1, device=tiles.device)
+    read = context.minimum(last_position)
+    page, offset = pages[page_offset + read // PAGE_TOKENS], read % PAGE_TOKENS
+
+    def gathered(pool: Tensor, scales: Tensor | None) -> Tensor:
+        heads = pool[page, :, offset].float()
+        return (heads if scales is None else heads * scales[page, :, offset][..., None]).transpose(1, 2)
+
+    distance = (first_position + within)[..., None] - context
+    results = functional.scaled_dot_product_attention(
+        queries[first_token + within].float().transpose(1, 2),
+        gathered(cache.keys, cache.key_scales),
+        gathered(cache.values, cache.value_scales),
+        attn_mask=((distance >= 0) & (distance < window_tokens))[:, None],
+        enable_gqa=True,
+    )
+    queries[first_token + within] = results.transpose(1, 2).to(queries.dtype)

@@ -1,0 +1,75 @@
+"""Runs one rank's steps: from a graph where one fits, and otherwise launch by launch."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from modelfleet_engine import gpu_footprint
+from modelfleet_engine.backends.torch.batches import Layout, Limits, PackedStep, Packer, graph_buckets
+from modelfleet_engine.backends.torch.decoder import Decoder
+from modelfleet_engine.backends.torch.devices import Work
+from modelfleet_engine.scheduling.pages import pages_for
+from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.settings import Settings
+
+
+class Runner:
+    """Owns the KV cache, and the buffers whose addresses the graphs hold."""
+
+    def __init__(self, decoder: Decoder, settings: Settings, kv_pages: int, kv_cache_dtype: str) -> None:
+        self.decoder = decoder
+        self.kv_pages = kv_pages
+        self.kv_cache_dtype = kv_cache_dtype
+        self.cache = decoder.new_cache(kv_pages, kv_cache_dtype)
+        device, sizes = decoder.device, decoder.config.dimensions
+        longest = settings.max_model_len or decoder.config.max_position_embeddings
+        step_tokens = settings.max_num_batched_tokens
+        self.limits = Limits(
+            step_tokens=step_tokens,
+            logit_rows=min(settings.max_logit_rows, step_tokens),
+            step_pages=settings.max_num_seqs * (pages_for(longest) + 1) + 2 * step_tokens,
+            kv_pages=kv_pages,
+            vocab_size=sizes.vocab_size,
+        )
+        self.buckets = () if settings.enforce_eager else graph_buckets(self.limits.logit_rows)
+        shard = gpu_footprint.shard(sizes, decoder.group.size)
+        tile_tokens = device.operations.tile_tokens(shard.heads // shard.kv_heads)
+        self.pack = Packer(self.limits, tile_tokens, self.buckets).pack
+        self._inputs = torch.zeros(self.limits.input_values, dtype=torch.int32, device=device.place)
+        hidden_shape = (max(self.buckets, default=0), sizes.hidden_size)
+        self._hidden = torch.zeros(hidden_shape, dtype=device.dtype, device=device.place)
+        self._replays: dict[Layout, Work] = {}
+
+    def record_graphs(self) -> None:
+        """This writes to the first page, so it comes before any request."""
+        record = self.decoder.device.recorder()
+        # The largest first, so that the others fit in the memory that it took.
+        for tokens in reversed(self.buckets):
+            step = self.pack([Chunk((0,), 0, (0,), None)] * tokens)
+            self._upload(step)
+            self._replays[step.layout] = record(partial(self._forward_in_place, step.layout))
+
+    def logits(self, step: PackedStep) -> Tensor:
+        """Queues the step, and returns without waiting for it."""
+        self._upload(step)
+        if replay := self._replays.get(step.layout):
+            replay()
+            hidden = self._hidden
+        else:
+            hidden = self.decoder.forward(step.layout.batch(self._inputs), self.cache)
+        if not step.logit_rows:
+            return hidden.new_empty(0, self.limits.vocab_size)
+        return self.decoder.logits(hidden.index_select(0, step.output_rows(self._inputs)))
+
+    def close(self) -> None:
+        """Graphs must go before the memory and the NCCL communicator that they use."""
+        self.decoder.device.memory()
+        self._replays.clear()
+        self.cache = []
+
+    def _upload(self, step: PackedStep) -> None:
+        self._inputs[: len(step.values)].copy_(self.decoder.device.staged(step.values), non_blocking=True)
+
+    def _forward_in_place(self, layout: Layout) -> None:
+        self._hidden[: layout.tokens].copy_(self.decoder.forward(layout.batch(self._inputs), self.cache))

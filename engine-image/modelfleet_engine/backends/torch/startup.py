@@ -1,0 +1,147 @@
+"""What every rank does before the first request: load, measure the worst step, and size the KV cache."""
+
+import logging
+from collections.abc import Iterator
+
+import torch
+
+from modelfleet_engine import footprint, gpu_footprint
+from modelfleet_engine.backends.torch import sampler
+from modelfleet_engine.backends.torch.batches import SHORT_CHUNK_TOKENS, graph_buckets
+from modelfleet_engine.backends.torch.decoder import Decoder
+from modelfleet_engine.backends.torch.devices import Device, Memory
+from modelfleet_engine.backends.torch.group import Group
+from modelfleet_engine.backends.torch.runner import Runner
+from modelfleet_engine.backends.torch.weights import Loader
+from modelfleet_engine.errors import StartupError
+from modelfleet_engine.model.config import ModelConfig
+from modelfleet_engine.model.decoder import DecoderWeights
+from modelfleet_engine.scheduling.pages import pages_for
+from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.step import Chunk, History
+from modelfleet_engine.settings import Settings
+
+log = logging.getLogger(__name__)
+
+DEFAULT_UTILIZATION = 0.9
+_DEFAULT_CPU_KV_BYTES = 1 << 30
+_COSTLIEST = Sampling(
+    temperature=1, top_p=0.5, top_k=2, repetition_penalty=2, logit_bias=((0, 1),), logprobs=20
+)
+_SMALLER = (
+    "lower --max-num-batched-tokens or --max-num-seqs, use --quantization int8, "
+    "or raise --tensor-parallel-size"
+)
+
+
+def start_rank(
+    config: ModelConfig, stored: DecoderWeights, settings: Settings, device: Device, group: Group
+) -> Runner:
+    """Every rank must call this, as they run its steps together."""
+    try:
+        before = device.memory()
+        weights = Loader(config, settings.quantization, device, group).load(stored)
+        decoder = Decoder(config, weights, device, group)
+        dtype = _kv_cache_dtype(config.dimensions, settings, device)
+        room_bytes = _measured_room(decoder, settings, dtype, before) if before else None
+        pages = settings.kv_pages or _kv_pages(decoder, settings, dtype, room_bytes)
+        runner = Runner(decoder, settings, pages, dtype)
+        runner.record_graphs()
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"The model and its largest step don't fit on the {device.name}: {_SMALLER}. "
+            f"({'. '.join(str(error).split('. ')[:3])})"
+        ) from error
+    return runner
+
+
+def room_for_cache(before: Memory, after: Memory, utilization: float) -> int:
+    """The engine's share of the card less what it has taken, within what other processes leave free."""
+    taken_bytes = before.free_bytes - after.free_bytes
+    allowed_bytes = int(utilization * after.total_bytes) - taken_bytes
+    return min(allowed_bytes, after.free_bytes) - gpu_footprint.SPARE_BYTES
+
+
+def _kv_cache_dtype(model: footprint.Dimensions, settings: Settings, device: Device) -> str:
+    if settings.kv_cache_dtype in ("int8", "fp8"):
+        return "int8"  # With a scale for each head of each token, it is as small as FP8 and more exact.
+    if device.dtype == torch.float32:
+        quantization = settings.quantization or model.checkpoint_quantization
+        return footprint.resolve_kv_cache_dtype(settings.kv_cache_dtype, quantization)
+    own = str(device.dtype).removeprefix("torch.")
+    return own if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+
+
+def _measured_room(decoder: Decoder, settings: Settings, kv_cache_dtype: str, before: Memory) -> int:
+    """Rehearses on a cache of one page. No step's memory depends on the length of its contexts."""
+    device = decoder.device
+    runner = Runner(decoder, settings, 1, kv_cache_dtype)
+
+    def run(chunks: list[Chunk]) -> None:
+        sampler.pick(runner.logits(runner.pack(chunks)), chunks, device)
+
+    for chunks in _steps_that_compile_every_kernel(runner):
+        run(chunks)
+    runner.record_graphs()
+    device.release_cache()
+    run(worst_step(runner))
+    after = device.memory()
+    assert after
+    runner.close()
+    device.release_cache()
+    return room_for_cache(before, after, settings.gpu_memory_utilization or DEFAULT_UTILIZATION)
+
+
+def worst_step(runner: Runner) -> list[Chunk]:
+    """The whole token budget, and every row of logits sampled in the costliest way."""
+    limits = runner.limits
+    everything = b"\xff" * -(-limits.vocab_size // 8)
+    lengths = [1] * (limits.logit_rows - 1) + [limits.step_tokens - limits.logit_rows + 1]
+    return [
+        _prompt(tokens)._replace(sampling=_COSTLIEST, history=History((0, 0), 1), allowed=everything)
+        for tokens in lengths
+    ]
+
+
+def _steps_that_compile_every_kernel(runner: Runner) -> Iterator[list[Chunk]]:
+    """A kernel that was first compiled for a request would stall its whole batch for seconds."""
+    for tokens in graph_buckets(runner.limits.step_tokens):
+        yield [_prompt(1)] * tokens
+        if tokens > SHORT_CHUNK_TOKENS:
+            yield [_prompt(tokens)._replace(sampling=Sampling())]
+
+
+def _prompt(tokens: int) -> Chunk:
+    return Chunk((0,) * tokens, 0, (0,) * pages_for(tokens), None)
+
+
+def _kv_pages(decoder: Decoder, settings: Settings, kv_cache_dtype: str, room_bytes: int | None) -> int:
+    """The same on every rank. `room_bytes` is None on the CPU."""
+    group = decoder.group
+    token_bytes = gpu_footprint.kv_bytes_per_token(decoder.config.dimensions, group.size, kv_cache_dtype)
+    if draft := settings.draft_dimensions:
+        token_bytes += gpu_footprint.kv_bytes_per_token(draft, 1, kv_cache_dtype)
+    needed_bytes = footprint.kv_cache_bytes(settings.max_model_len or 1, token_bytes)
+    given_bytes = settings.kv_cache_memory_bytes
+    fix = f"Raise --kv-cache-memory-bytes to {needed_bytes}, or lower --max-model-len."
+    if room_bytes is None:
+        given_bytes = given_bytes or max(_DEFAULT_CPU_KV_BYTES, needed_bytes)
+    else:
+        if draft:
+            limits = settings.max_num_seqs, settings.max_num_batched_tokens
+            room_bytes -= gpu_footprint.draft_bytes(draft, *limits, settings.quantization)
+        room_bytes = max(room_bytes, 0)
+        log.info("After the weights and the largest step, %.2f GiB is left for KV", room_bytes / 2**30)
+        if not given_bytes:
+            given_bytes = room_bytes
+            fix = f"Raise --gpu-memory-utilization, lower --max-model-len, {_SMALLER}."
+        elif given_bytes > room_bytes:
+            raise StartupError(
+                f"--kv-cache-memory-bytes {given_bytes} is more than the {room_bytes} that the weights and "
+                "the largest step leave. Lower it, or raise --gpu-memory-utilization."
+            )
+    given_bytes = group.least(given_bytes, decoder.device.place)
+    tokens = footprint.kv_cache_tokens(given_bytes, token_bytes)
+    if given_bytes < needed_bytes:
+        raise StartupError(f"The KV cache holds {tokens} tokens, too few for one request. {fix}")
+    return tokens // footprint.PAGE_TOKENS

@@ -1,0 +1,216 @@
+"""Reads one rank's share of a checkpoint onto its device, a few rows at a time.
+
+Projections into heads and into the MLP are split by rows, and those out of them by columns, so a layer
+needs two sums across the ranks.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from modelfleet_engine import gpu_footprint
+from modelfleet_engine.backends.torch.devices import Device
+from modelfleet_engine.backends.torch.group import Group
+from modelfleet_engine.backends.torch.operations import HeadNorms, PackedMatrix
+from modelfleet_engine.backends.torch.packing import Kind, PackedRows, packed, rounded
+from modelfleet_engine.footprint import BLOCK_COLUMNS
+from modelfleet_engine.model.checkpoint import StoredTensor
+from modelfleet_engine.model.config import ModelConfig
+from modelfleet_engine.model.decoder import DecoderWeights, LayerWeights, Linear
+from modelfleet_engine.model.quantized import QuantizedMatrix
+
+_SLICE_WEIGHTS = 1 << 22
+
+
+class Part(NamedTuple):
+    matrix: Tensor | PackedMatrix
+    column_order: Tensor | None = None
+    """For a checkpoint that groups its columns out of order: which of all the ranks' inputs each takes."""
+
+
+class Projection(NamedTuple):
+    parts: tuple[Part, ...]
+    """Their outputs lie side by side. There are several only if the checkpoint stores them unalike."""
+    bias: Tensor | None
+    is_split_by_columns: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Projection
+    head_norms: HeadNorms | None
+    attention_output: Projection
+    mlp_norm: Tensor
+    gate_up: Projection
+    down: Projection
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weights:
+    embedding: Tensor
+    layers: tuple[Layer, ...]
+    final_norm: Tensor
+    head: Tensor
+
+
+class _Rows(NamedTuple):
+    of: Linear
+    span: range
+
+
+class Loader:
+    def __init__(self, config: ModelConfig, quantization: str | None, device: Device, group: Group) -> None:
+        self._config = config
+        self._shard = gpu_footprint.shard(config.dimensions, group.size)
+        self._rounding: Kind | None = "int4" if quantization == "int4" else "int8" if quantization else None
+        self._device = device
+        self._group = group
+
+    def load(self, stored: DecoderWeights) -> Weights:
+        embedding = self._vocabulary(stored.embedding)
+        return Weights(
+            embedding=embedding,
+            head=self._vocabulary(stored.head) if stored.head else embedding,
+            layers=tuple(map(self._layer, stored.layers)),
+            final_norm=self._vector(stored.final_norm),
+        )
+
+    def _layer(self, layer: LayerWeights) -> Layer:
+        shard = self._shard
+        heads, inner = self._own(shard.heads * shard.head_dim), self._own(shard.intermediate_size)
+        first_kv_head = self._group.rank * self._config.dimensions.kv_heads // self._group.size
+        kv = range(first_kv_head * shard.head_dim, (first_kv_head + shard.kv_heads) * shard.head_dim)
+        hidden = range(shard.hidden_size)
+        head_norms = None
+        if layer.query_norm and layer.key_norm:
+            gains = self._vector(layer.query_norm), self._vector(layer.key_norm)
+            head_norms = HeadNorms(*gains, self._config.norm_epsilon)
+        return Layer(
+            attention_norm=self._vector(layer.attention_norm),
+            qkv=self._projection([_Rows(layer.query, heads), _Rows(layer.key, kv), _Rows(layer.value, kv)]),
+            head_norms=head_norms,
+            attention_output=self._projection([_Rows(layer.attention_output, hidden)], heads),
+            mlp_norm=self._vector(layer.mlp_norm),
+            gate_up=self._projection([_Rows(layer.gate, inner), _Rows(layer.up, inner)]),
+            down=self._projection([_Rows(layer.down, hidden)], inner),
+        )
+
+    def _own(self, share: int) -> range:
+        return range(self._group.rank * share, (self._group.rank + 1) * share)
+
+    def _projection(self, blocks: Sequence[_Rows], own_columns: range | None = None) -> Projection:
+        columns = own_columns or range(self._shard.hidden_size)
+        alike = groupby(blocks, lambda block: _storage(block.of.weight))
+        parts = tuple(self._part(list(run), columns) for _, run in alike)
+        biases = [self._vector(of.bias)[span.start : span.stop] for of, span in blocks if of.bias]
+        bias = torch.cat(biases).to(self._device.dtype) if biases else None
+        if bias is not None and own_columns and self._group.rank:
+            bias.zero_()  # The ranks' outputs are summed, and it must count once.
+        return Projection(parts, bias, own_columns is not None)
+
+    def _part(self, blocks: Sequence[_Rows], columns: range) -> Part:
+        row_count = sum(len(block.span) for block in blocks)
+        coded = [(of.weight, span) for of, span in blocks if isinstance(of.weight, QuantizedMatrix)]
+        if coded:
+            return self._coded_part(coded, row_count, columns)
+        slices = (
+            values[:, columns.start : columns.stop]
+            for of, span in blocks
+            if isinstance(of.weight, StoredTensor)
+            for values in self._slices(of.weight, span)
+        )
+        if kind := self._rounding:
+            _, group = gpu_footprint.packed_layout(len(columns), BLOCK_COLUMNS)
+            return Part(_stacked((rounded(values, kind) for values in slices), row_count, kind, group))
+        return Part(self._filled(slices, row_count, len(columns)))
+
+    def _coded_part(
+        self, blocks: Sequence[tuple[QuantizedMatrix, range]], row_count: int, columns: range
+    ) -> Part:
+        first = blocks[0][0]
+        kind: Kind = "fp8" if first.scheme.method == "fp8" else "int4" if first.scheme.bits == 4 else "int8"
+        shards = first.shape[1] // len(columns)
+        padded, group = gpu_footprint.packed_layout(len(columns), first.scheme.group_columns, shards)
+        column_groups = first.column_groups()
+        order = np.argsort(column_groups, kind="stable")[columns.start : columns.stop]
+        # Padding repeats the last column. The inputs that it meets are zero.
+        taken = np.pad(order, (0, padded - len(order)), "edge")
+        taken_columns, taken_groups = self._tensor(taken), self._tensor(column_groups[taken[::group]])
+
+        def slices() -> Iterator[PackedRows]:
+            for matrix, span in blocks:
+                rows = matrix.read_rows(span.start, len(span))
+                step = max(1, _SLICE_WEIGHTS // matrix.shape[1])
+                for start in range(0, len(span), step):
+                    at = slice(start, start + step)
+                    codes = packed(self._tensor(rows.codes[at])[:, taken_columns], kind)
+                    scales, zeros = (self._tensor(t[at])[:, taken_groups] for t in (rows.scales, rows.zeros))
+                    if kind == "fp8":
+                        yield PackedRows(codes, scales, None)
+                    else:
+                        yield PackedRows(codes, scales.half(), zeros.half())
+
+        column_order = self._tensor(order.astype(np.int32)) if first.scheme.reordered else None
+        return Part(_stacked(slices(), row_count, kind, group), column_order)
+
+    def _vocabulary(self, tensor: StoredTensor) -> Tensor:
+        own = self._own(self._shard.vocab_size)
+        slices = self._slices(tensor, range(own.start, min(own.stop, tensor.shape[0])))
+        return self._filled(slices, len(own), tensor.shape[1])
+
+    def _filled(self, slices: Iterable[Tensor], row_count: int, columns: int) -> Tensor:
+        matrix = torch.zeros(row_count, columns, dtype=self._device.dtype, device=self._device.place)
+        start = 0
+        for values in slices:
+            matrix[start : start + len(values)] = values
+            start += len(values)
+        return matrix
+
+    def _slices(self, tensor: StoredTensor, rows: range) -> Iterator[Tensor]:
+        step = max(1, _SLICE_WEIGHTS // tensor.shape[1])
+        for first in rows[::step]:
+            values = tensor.read_rows(first, min(step, rows.stop - first))
+            if tensor.dtype == "BF16":
+                yield self._tensor(values.view(np.int16)).view(torch.bfloat16)
+            else:
+                yield self._tensor(values)
+
+    def _vector(self, tensor: StoredTensor) -> Tensor:
+        return self._tensor(tensor.read_float32())
+
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self._device.place)
+
+
+def _storage(weight: StoredTensor | QuantizedMatrix) -> bytes | None:
+    """Equal for matrices that can be stacked into one."""
+    return weight.column_groups().tobytes() if isinstance(weight, QuantizedMatrix) else None
+
+
+def _stacked(slices: Iterator[PackedRows], row_count: int, kind: Kind, group_columns: int) -> PackedMatrix:
+    rows: PackedRows | None = next(slices)
+    assert rows
+    groups = rows.scales.shape[1]
+    matrix = PackedMatrix(
+        kind=kind,
+        codes=rows.codes.new_empty(row_count, rows.codes.shape[1]),
+        scales=rows.scales.new_empty(groups, row_count),
+        zeros=None if rows.zeros is None else rows.zeros.new_empty(groups, row_count),
+        group_columns=group_columns,
+    )
+    start = 0
+    while rows:
+        at = slice(start, start := start + len(rows.codes))
+        matrix.codes[at] = rows.codes
+        matrix.scales[:, at] = rows.scales.T
+        if matrix.zeros is not None and rows.zeros is not None:
+            matrix.zeros[:, at] = rows.zeros.T
+        rows = next(slices, None)
+    return matrix

@@ -1,0 +1,54 @@
+"""The process of a rank other than 0. It runs the steps that rank 0 writes to its standard input."""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+import traceback
+from typing import Any
+
+from modelfleet_engine.errors import StartupError
+
+
+def _read_messages(inbox: "queue.SimpleQueue[Any]") -> None:
+    """The pipe closes however rank 0 ends. This thread then ends the process, even in a collective."""
+    try:
+        while True:
+            inbox.put(pickle.load(sys.stdin.buffer))
+    except (EOFError, pickle.UnpicklingError):
+        os._exit(0)
+
+
+def _serve(rank: int, meeting_file: str) -> None:
+    from modelfleet_engine.backends.torch.devices import open_device
+    from modelfleet_engine.backends.torch.group import Group
+    from modelfleet_engine.backends.torch.startup import start_rank
+
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_read_messages, args=(inbox,), daemon=True).start()
+    config, weights, settings = inbox.get()
+    device, group = open_device(settings, rank), Group(rank, settings.tensor_parallel_size)
+    group.join(meeting_file, device.place)
+    runner = start_rank(config, weights, settings, device, group)
+    while step := inbox.get():
+        runner.logits(step)
+    runner.close()
+    group.leave()
+
+
+def main(rank: int, meeting_file: str) -> None:
+    status = 1
+    try:
+        _serve(rank, meeting_file)
+        status = 0
+    except StartupError as error:
+        print(f"modelfleet-engine: error: rank {rank}: {error}", file=sys.stderr, flush=True)
+    except Exception:
+        traceback.print_exc()
+    # An orderly exit would wait for the other ranks, and for the thread that holds standard input.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,112 @@
+"""The Triton kernels, with no GPU: run in the interpreter, and compiled for real cards."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks.gpu_check.kernel_checks import checks
+from benchmarks.gpu_check.random_model import LLAMA_8B, random_model
+from modelfleet_engine.backends.torch.backend import TorchBackend
+from modelfleet_engine.backends.torch.devices import Processor
+from modelfleet_engine.backends.torch.operations import Batch, HeadNorms, LayerCache, PackedMatrix, Rotation
+from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.settings import Settings
+
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+from tests.engine.torch_backend.compiling import compiling_for, resources
+from tests.engine.torch_backend.stand_in_card import StandInCard
+
+# The interpreter is wrong for bfloat16 products. With few processors, nothing is split.
+INTERPRETED = [
+    pytest.param(("float16", "9", "0", "12"), id="float16, as on sm_90"),
+    pytest.param(("float32", "8", "6", "0"), id="float32, as on sm_86, unsplit", marks=pytest.mark.slow),
+]
+SHARED_MEMORY_KIB = {(7, 5): 64, (8, 0): 163, (8, 9): 99, (9, 0): 227}
+KERNELS = {"add_and_normalise", "rotate_and_store", "gate", "attend", "merge"}
+KERNELS |= {"multiply", "sum_splits", "expand"}
+
+
+@pytest.fixture(scope="module", params=INTERPRETED)
+def interpreted(request):
+    command = [sys.executable, "-m", "tests.engine.torch_backend.interpreted", *request.param]
+    output = subprocess.check_output(
+        command, env=os.environ | {"TRITON_INTERPRET": "1"}, cwd=request.config.rootpath
+    )
+    return json.loads(output)
+
+
+@pytest.mark.parametrize("name", dict(checks(Processor())))
+def test_a_kernel_matches_its_reference(interpreted, name):
+    assert interpreted[name] is None, interpreted[name]
+
+
+def compile_model(capability, config, **flags):
+    """Starts one layer of a real shape, and checks that no later step needs another kernel."""
+    card, chance = StandInCard(capability), random.Random(0)
+    settings = Settings(model="", max_num_seqs=24, max_num_batched_tokens=520, **flags)
+    model = random_model(config | {"num_hidden_layers": 1, "vocab_size": 1000})
+    with compiling_for(capability) as kernels:
+        runner = TorchBackend(*model, settings, device=card).runner
+        at_start = len(kernels)
+        for _ in range(40):
+            decoding = [Chunk((0,) * chance.randint(1, 3), 7, (0,), Sampling())] * chance.randint(0, 23)
+            prompt = Chunk((0,) * chance.choice([1, 16, chance.randint(17, 450)]), 0, (0,) * 30, None)
+            runner.logits(runner.pack([*decoding, prompt]))
+        assert len(kernels) == at_start
+    return list(kernels.values())
+
+
+@pytest.mark.slow
+def test_a_model_compiles_all_its_kernels_as_it_starts():
+    kernels = compile_model((9, 0), LLAMA_8B | {"architectures": ["Qwen3ForCausalLM"]}, quantization="int4")
+    assert {kernel.name for kernel in kernels} == KERNELS
+    assert_fit(kernels, (9, 0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KIB, ids=lambda pair: "sm_{}{}".format(*pair))
+def test_every_kernel_compiles_and_fits_the_card(capability):
+    card = StandInCard(capability)
+    operations = card.operations
+
+    def empty(*shape, dtype=card.dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    floats, integers = partial(empty, dtype=torch.float32), partial(empty, dtype=torch.int32)
+    batch = Batch(*[integers(64)] * 3, integers(2, 4), integers(2, 4), integers(99), short_tokens=2)
+    with compiling_for(capability) as kernels:
+        operations.add_and_normalise(floats(64, 4096), empty(64, 4096), floats(4096), 1e-5)
+        operations.gate(empty(64, 2 * 14336))
+        for head_dim, is_int8 in ((128, False), (128, True), (256, False)):
+            pool = empty(99, 8, 16, head_dim, dtype=torch.int8 if is_int8 else card.dtype)
+            cache = LayerCache(pool, pool, *[floats(99, 8, 16)] * 2 * is_int8)
+            rotation = Rotation(*[floats(64, head_dim // 2)] * 2)
+            norms = HeadNorms(floats(head_dim), floats(head_dim), 1e-6) if is_int8 else None
+            queries = operations.rotate_and_store(
+                empty(64, 48 * head_dim), rotation, norms, batch.slots, cache
+            )
+            operations.attend(queries, cache, batch, 4096)
+        for kind, group, tokens in (("int4", 128, 1), ("int8", 32, 256), ("fp8", 4096, 256)):
+            table = (floats if kind == "fp8" else partial(empty, dtype=torch.float16))(4096 // group, 6144)
+            codes = empty(6144, 2048 if kind == "int4" else 4096, dtype=torch.uint8)
+            zeros = table if kind == "int4" else None
+            matrix = PackedMatrix(kind=kind, codes=codes, scales=table, zeros=zeros, group_columns=group)
+            operations.multiply(empty(tokens, 4096), matrix)
+            operations.multiply(empty(2048, 4096), matrix)
+    assert {kernel.name for kernel in kernels.values()} == KERNELS
+    assert_fit(kernels.values(), capability)
+
+
+def assert_fit(kernels, capability):
+    for kernel in kernels:
+        assert kernel.metadata.shared <= SHARED_MEMORY_KIB[capability] * 1024, kernel.name
+        if capability >= (8, 0):
+            assert resources(kernel)[1] <= 64, f"{kernel.name} spills registers"
+            assert ("mma" in kernel.asm["ptx"]) == (kernel.name in ("attend", "multiply")), kernel.name
