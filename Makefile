@@ -42,6 +42,10 @@ test: lint
 test-all: lint
 	$(BIN)/pytest
 
+.PHONY: bench-sizing
+bench-sizing: setup
+	$(BIN)/python -m benchmarks.sizing_memory
+
 demo: .venv/product
 	@$(BIN)/python -m e2e.cluster demo --mirror $(MIRROR)
 

@@ -12,8 +12,42 @@ import pytest
 from e2e.cluster.availability import fail_or_skip_if_unavailable
 from e2e.cluster.control_plane import control_plane
 from modelfleet.api.crd import definition
+from modelfleet.api.identity import API_VERSION, KIND
+from modelfleet.cli.manifest import parse_services
 from tests.cli.manifests import CLEAN, REFUSED, SAME, as_bytes, changed
 from tests.sizing.cases import LLAMA_8B, node
+
+ODD_VALUES = [None, "", "8", "8k", "x y", 0, -1, 1.5, 32.0, 2**63, True, [], {}, {"a": None}]
+EVERY_FIELD = {
+    "model": "a/b",
+    "revision": "main",
+    "tokenSecretRef": {"name": "hf", "key": "token"},
+    "runtime": "vllm",
+    "traffic": {"qps": 2, "responseSeconds": 8, "peakFactor": 2, "promptTokens": 10, "outputTokens": 20},
+    "slo": {"ttft": "1s"},
+    "hardware": {"gpus": ["L4"], "gpusPerReplica": 1},
+    "engine": {
+        "maxModelLen": 8192,
+        "maxNumSeqs": 64,
+        "maxNumBatchedTokens": 2048,
+        "gpuMemoryUtilization": 0.9,
+        "quantization": "int8",
+        "prefixCaching": True,
+        "speculative": {"method": "ngram", "tokens": 4},
+        "image": "engine:1",
+        "extraArgs": ["--seed=1"],
+    },
+    "autoscaling": {"minReplicas": 1, "maxReplicas": 8, "headroom": 1, "scaleDownDelay": "1m"},
+    "replicas": 3,
+    "pod": {
+        "labels": {"a": "b"},
+        "env": [{"name": "A", "value": "b", "valueFrom": {}}],
+        "resources": {"limits": {"cpu": 1}},
+        "volumes": [{}],
+        "tolerations": [{"effect": "NoSchedule", "tolerationSeconds": 5}],
+        "affinity": {},
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +75,42 @@ def test_the_api_server_takes_what_plan_takes(cluster, tmp_path):
 @pytest.mark.parametrize("fault", REFUSED)
 def test_the_api_server_refuses_what_plan_refuses(cluster, tmp_path, fault):
     assert dry_run(cluster, tmp_path, [REFUSED[fault][0]]).returncode != 0
+
+
+def mutations(value):
+    """The value with one of its parts, or itself, replaced by each odd one."""
+    yield from ODD_VALUES
+    if isinstance(value, dict):
+        yield from ({**value, key: other} for key in value for other in mutations(value[key]))
+    elif isinstance(value, list):
+        yield from ([other, *value[1:]] for other in mutations(value[0]))
+
+
+@pytest.mark.slow
+def test_the_verdicts_agree_on_any_field_with_any_odd_value(cluster):
+    specs = [
+        *mutations(EVERY_FIELD),
+        *mutations({"model": "a/b", "hardware": {"cpu": {"cores": 1, "memory": "1Gi"}}}),
+    ]
+    manifests = [
+        json.dumps(
+            {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": f"case-{index}"}, "spec": spec}
+        )
+        for index, spec in enumerate(specs)
+    ]
+    result = cluster.kubectl(
+        "create", "--dry-run=server", "-o=name", "-f-", stdin="\n".join(manifests), check=False
+    )
+    taken = {line.partition("/")[2] for line in result.stdout.splitlines()}
+
+    def plan_takes(manifest):
+        try:
+            return bool(parse_services(manifest.encode()))
+        except ValueError:
+            return False
+
+    assert len(taken) > 100
+    assert [m for index, m in enumerate(manifests) if plan_takes(m) != (f"case-{index}" in taken)] == []
 
 
 def test_the_api_server_takes_what_render_prints(cluster, run, tmp_path):

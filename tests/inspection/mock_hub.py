@@ -16,7 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.files, self.requests = {}, []
         self.token = self.store_url = None
         self.failures = self.sent_bytes = 0
-        self.serves_ranges = True
+        self.serves_ranges = self.lists_sizes = True
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -31,7 +31,10 @@ class Handler(BaseHTTPRequestHandler):
         elif listing and listing[1] not in ("main", "refs%2Fpr%2F1", COMMIT):
             self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif listing:
-            siblings = [{"rfilename": name, "size": len(content)} for name, content in hub.files.items()]
+            siblings = [
+                {"rfilename": name, "size": len(content) if hub.lists_sizes else None}
+                for name, content in hub.files.items()
+            ]
             self.answer(200, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
         elif file not in hub.files:
             self.answer(401, headers={"X-Error-Code": "RepoNotFound"})

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
 from modelfleet.inspection.model import inspect_model
-from tests.inspection.checkpoints import PARAMETERS, gguf_file
+from tests.inspection.checkpoints import PARAMETERS, checkpoint, gguf_file
 from tests.inspection.mock_hub import COMMIT, mock_hub
 
 MODEL = "team/model"
@@ -70,6 +71,11 @@ def test_a_mirror_that_ignores_ranges_gives_the_same_facts(hub):
     ranged = inspect_model(MODEL).facts
     hub.serves_ranges = False
     assert inspect_model(MODEL).facts == ranged
+
+
+def test_a_mirror_that_lists_no_sizes_still_gives_the_download(hub):
+    hub.files, hub.lists_sizes = checkpoint(np.float32), False
+    assert inspect_model(MODEL).facts.download_bytes > 4 * PARAMETERS
 
 
 def test_a_draft_model_is_read_too(hub):

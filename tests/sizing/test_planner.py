@@ -24,6 +24,8 @@ from tests.sizing.cases import (
 )
 
 EIGHT_K = {"promptTokens": 7680, "outputTokens": 512}
+GPTQ_3_BIT = {"quantization_config": {"quant_method": "gptq", "bits": 3}}
+DYNAMIC_ROPE = {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}
 CPU = {"runtime": "bundled", "hardware": {"cpu": {}}}
 
 
@@ -41,13 +43,24 @@ def test_rule_of_thumb_gives_the_well_known_weights(billions, bits, gigabytes):
     assert rule_of_thumb_bytes(billions * 10**9, bits, slack=1) == gigabytes * 10**9
 
 
-def test_the_worked_example_is_one_replica_on_two_a100s():
-    plan = size(QWEN_32B | AWQ, ["A100-80GB"], traffic={"concurrency": 60, **EIGHT_K}).plan
+@pytest.mark.parametrize("runtime", ["vllm", "bundled"])
+def test_the_worked_example_is_one_replica_on_two_a100s(runtime):
+    plan = size(QWEN_32B | AWQ, ["A100-80GB"], runtime=runtime, traffic={"concurrency": 60, **EIGHT_K}).plan
     assert (plan.gpus_per_replica, plan.replicas) == (2, 1)
     assert plan.kv_bytes_per_token * 2 * 8192 == 2 * GIB
     assert 60 <= plan.concurrency_per_replica <= 61
     assert plan.rule_of_thumb_bytes == pytest.approx((16.4e9 + 120 * GIB) * 1.15, rel=0.01)
     assert "takes 3 GPUs" in next(each.reason for each in plan.rejected if each.gpus_per_replica == 1)
+
+
+def test_the_token_budget_gives_way_where_that_saves_a_replica():
+    def plan(concurrency):
+        traffic = {"concurrency": concurrency, "promptTokens": 4200, "outputTokens": 24}
+        return size(QWEN_32B | AWQ, ["L40S"], traffic=traffic, hardware={"gpusPerReplica": 1}).plan
+
+    roomy = plan(1)
+    tight = plan(roomy.concurrency_per_replica + 1)
+    assert (roomy.max_num_batched_tokens, tight.max_num_batched_tokens, tight.replicas) == (8192, 2048, 1)
 
 
 def test_the_worked_example_as_qps_notices_prefill():
@@ -196,7 +209,14 @@ def test_advice_for_a_plan_that_fits_gives_the_effect():
     [
         (DEEPSEEK, {"runtime": "bundled"}, "ModelUnsupported", "Use runtime: vllm."),
         (DEEPSEEK, CPU, "ModelUnsupported", "Use runtime: vllm, with GPUs"),
-        (SMOLLM | {"mlp_bias": True}, {"runtime": "bundled"}, "ModelUnsupported", "Use runtime: vllm."),
+        (
+            SMOLLM | {"hidden_act": "gelu"},
+            {"runtime": "bundled"},
+            "ModelUnsupported",
+            "gelu. Use runtime: vllm.",
+        ),
+        (SMOLLM | GPTQ_3_BIT, {"runtime": "bundled"}, "ModelUnsupported", "can't run 3-bit GPTQ"),
+        (SMOLLM | DYNAMIC_ROPE, CPU | {"engine": {"maxModelLen": 9000}}, "InvalidSpec", "only 8192"),
         (SMOLLM, {"hardware": {"cpu": {}}}, "ModelUnsupported", "engine.image"),
         (QWEN_32B, {"engine": {"quantization": "int4"}}, "ModelUnsupported", "bundled"),
         (QWEN_32B | AWQ, {"engine": {"quantization": "fp8"}}, "InvalidSpec", "already quantised"),

@@ -70,6 +70,8 @@ def _verdict(service: Service, plan: Plan, refused: bool) -> Iterator[str]:
     )
     limit = _LIMITS.get(plan.limited_by or "", plan.limited_by)
     yield f"  {peak}A replica holds {_count(plan.concurrency_per_replica, 'request')}, limited by {limit}."
+    if (plan.replicas - 1) * plan.concurrency_per_replica >= plan.concurrency:
+        yield "  Fewer replicas would hold the requests, but could not prefill and decode them fast enough."
 
 
 def _memory(plan: Plan) -> Iterator[str]:
@@ -81,7 +83,7 @@ def _memory(plan: Plan) -> Iterator[str]:
         _Part("overhead", plan.overhead_bytes, "▓", "magenta", "activations and the runtime"),
     ]
     if not plan.short_bytes:
-        held = f"{plan.kv_cache_tokens:,} tokens a replica; {token}"
+        held = f"{plan.kv_cache_tokens:,} tokens; {token}"
         request = f", {format_bytes(plan.request_bytes)} a request" if plan.request_bytes else ""
         parts.append(_Part("KV cache", plan.kv_cache_bytes, "░", "green", held + request))
     else:
@@ -100,9 +102,9 @@ def _memory(plan: Plan) -> Iterator[str]:
     yield ""
     for part in parts:
         mark = typer.style(part.mark, fg=part.colour)
-        yield f"  {mark} {part.name:<10}{format_bytes(part.size_bytes):>11}   {part.note}".rstrip()
+        yield f"  {mark} {part.name:<11}{format_bytes(part.size_bytes):>12}   {part.note}".rstrip()
     if plan.short_bytes:
-        yield f"  │ {'usable':<10}{format_bytes(usable):>11}   {format_bytes(plan.short_bytes)} short"
+        yield f"  │ {'usable':<11}{format_bytes(usable):>12}   {format_bytes(plan.short_bytes)} short"
 
 
 def _bar(parts: list[_Part], limit_bytes: int | None) -> str:
@@ -136,7 +138,7 @@ def _whole_service(plan: Plan) -> Iterator[str]:
             "all of its GPUs" if plan.gpu else "the pods' limits",
         ),
     ):
-        yield f"  {name:<13}{format_bytes(size):>10}   {note}"
+        yield f"  {name:<13}{format_bytes(size):>12}   {note}"
 
 
 def _rejected(plan: Plan) -> Iterator[str]:

@@ -100,7 +100,7 @@ class _Header:
         if listed and data_bytes <= listed[-1][0]:
             raise ValueError("it is cut short, or its size is not listed")
         self.tensors = [
-            Tensor(name, elements, end - start)
+            Tensor(name, elements, end - start, end - start)
             for (start, name, elements), (end, _, _) in pairwise([*listed, (data_bytes, "", 0)])
         ]
 

@@ -18,6 +18,7 @@ from modelfleet.sizing.facts import ModelFacts, UnsupportedModel
 from modelfleet.sizing.tensors import Tensor, with_tensors
 
 _MOST_JSON_BYTES = 64 << 20
+_TOKENIZER_BYTES = 32 << 20
 _HEADERS_SECONDS = 45
 _PARALLEL_READS = 8
 _INDEX = "model.safetensors.index.json"
@@ -124,6 +125,10 @@ def _read_checkpoint(files: ModelFiles, weights: list[str]) -> ModelFacts:
     if all(map(files.sizes.get, weights)):
         small = [file for file in files.sizes if "/" not in file and file.endswith(_SMALL_FILES)]
         own["download_bytes"] = sum(files.sizes[file] or 0 for file in (*weights, *small))
+    elif tensors:
+        # A mirror may list no sizes, and a config need not say that its files are float32.
+        stored = sum(tensor.stored_bytes for tensor in tensors)
+        own["download_bytes"] = max(facts.download_bytes, stored + _TOKENIZER_BYTES)
     facts = facts.model_copy(update=own)
     return with_tensors(facts, tensors) if tensors else facts
 

@@ -26,7 +26,8 @@ def read_tensors(files: ModelFiles, file: str) -> list[Tensor]:
                 elements = math.prod(map(int, entry["shape"]))
                 # Engines load wide floats at 16 bits on a GPU; a quantiser's scales stay as they are.
                 narrowed = entry["dtype"] in ("F32", "F64") and "scale" not in name
-                tensors.append(Tensor(name, elements, 2 * elements if narrowed else last - first))
+                stored = last - first
+                tensors.append(Tensor(name, elements, 2 * elements if narrowed else stored, stored))
                 data_bytes = max(data_bytes, last)
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise ValueError("its header is malformed") from error

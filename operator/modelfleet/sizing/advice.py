@@ -16,10 +16,10 @@ from modelfleet.sizing.choices import (
     memory_utilization,
     valid_counts,
 )
-from modelfleet.sizing.facts import ModelFacts, Quantization
+from modelfleet.sizing.facts import ModelFacts, Packing, Quantization
 from modelfleet.sizing.memory import MIB, QUANTIZED_PARTS, ceil_div
 from modelfleet.sizing.profiles import kv_element_bytes
-from modelfleet.sizing.replica import Replica
+from modelfleet.sizing.replica import Replica, fit_replica
 
 _HIGH_UTILIZATION = 0.95
 _WORTHWHILE_GAIN = 1.1
@@ -66,6 +66,8 @@ class _Adviser:
                     self.spec.model_copy(update={"hardware": hardware, "pod": pod}), model, profile
                 )
                 least = ceil_div(replica.budget_bytes + replica.short_bytes, MIB)
+                while fit_replica(replica.on, profile, replica.speed, least * MIB).short_bytes:
+                    least += max(1, least // 1000)  # More memory has a little more overhead.
                 usual = planned.budget_bytes // MIB
                 yield f"hardware.cpu.memory {least}Mi would fit (left out, it is planned at {usual}Mi)"
             return
@@ -117,7 +119,9 @@ class _Adviser:
         if kv_element_bytes(self.spec, model) > 1:
             for dtype in [each for each in ("fp8", "int8") if each in profile.kv_cache_dtypes][:1]:
                 yield self.effect(f"kvCacheDtype {dtype}", self.refit(kv_cache_dtype=dtype))
-        if not model.quantization and not self.spec.engine.quantization:
+        if not (
+            model.quantization or self.spec.engine.quantization or (model.draft and model.draft.quantization)
+        ):
             for method in profile.quantizations:
                 yield self.effect(f"quantization {method}", self.refit(quantization=method))
         if "awq" in profile.checkpoint_quantizations and (
@@ -133,6 +137,9 @@ def _in_four_bits(model: ModelFacts) -> ModelFacts:
     return model.model_copy(
         update={
             "quantization": Quantization(method="awq", bits=4),
+            "bundled": model.bundled.model_copy(
+                update={"packing": Packing(method="awq", bits=4, group_columns=128)}
+            ),
             "weights_bytes": model.weights_bytes.model_copy(update=packed),
         }
     )

@@ -46,14 +46,14 @@ def cpu_memory_bytes(spec: Spec) -> int | None:
 
 def fit_on_cpu(spec: Spec, model: ModelFacts, profile: EngineProfile) -> Replica:
     on, memory = Deployment(spec, model, 0), cpu_memory_bytes(spec)
-    speed = cpu_speed(cpu_cores(spec), quantized=spec.engine.quantization is not None)
+    speed = cpu_speed(cpu_cores(spec), quantized=bool(spec.engine.quantization or model.quantization))
     return fit_cpu_replica(on, profile, speed) if memory is None else fit_replica(on, profile, speed, memory)
 
 
-def splits_groups(model: ModelFacts, gpus: int) -> bool:
+def splits_groups(model: ModelFacts, profile: EngineProfile, gpus: int) -> bool:
     """Whether a GPU's share of a layer would end inside a group of weights that share a scale."""
     packed = model.quantization
-    if gpus == 1 or not packed or not packed.group_size or packed.method == "mxfp4":
+    if gpus == 1 or profile.cuts_groups or not packed or not packed.group_size or packed.method == "mxfp4":
         return False
     width = model.experts.width if model.experts else model.intermediate_size
     return width % (gpus * packed.group_size) != 0
@@ -162,4 +162,6 @@ def choices_on(
 
 def valid_counts(model: ModelFacts, profile: EngineProfile, most: int) -> list[int]:
     counts = range(1, min(most, 64) + 1)
-    return [gpus for gpus in counts if profile.can_split(model, gpus) and not splits_groups(model, gpus)]
+    return [
+        gpus for gpus in counts if profile.can_split(model, gpus) and not splits_groups(model, profile, gpus)
+    ]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from modelfleet.api.base import Json
+from modelfleet.sizing.bundled_layout import read_layout
 from modelfleet.sizing.facts import Experts, ModelFacts, Parts, UnsupportedModel
 from modelfleet.sizing.families import FAMILIES, Config, Family
 from modelfleet.sizing.layers import EXPERT_COUNT, Layer, read_layers, read_mixer, window_tokens
@@ -72,9 +73,7 @@ def _read(outer: Json) -> ModelFacts:
         tied_embeddings=decoder.tied,
         context_tokens=_context_tokens(config),
         dtype_bytes=dtype_bytes,
-        activation=str(config.get("hidden_act") or "silu")[:40],
-        biases=bool(config.get("attention_bias") or config.get("mlp_bias")),
-        rope_scaling=_rope_scaling(config)[0],
+        bundled=read_layout(outer),
         full_layers=sum(layer.attends for layer in layers) - windowed,
         window_layers=windowed,
         window_tokens=window_tokens(config) if windowed else 0,

@@ -73,7 +73,7 @@ def _model_assumptions(replica: Replica) -> Iterator[str]:
     if model.state_layers:
         state = format_bytes(replica.cache.state_bytes)
         yield f"Recurrent layers keep an estimated {state} for each request, whatever its length."
-    if model.window_layers and model.window_tokens < replica.context:
+    if replica.cache.window_bytes and model.window_tokens < replica.context:
         layers = f"{model.window_layers} of {model.layers} layers"
         yield f"{layers} keep only a window of {model.window_tokens} tokens, so long requests cost less."
 
@@ -110,7 +110,7 @@ def _model_warnings(replica: Replica) -> Iterator[str]:
     on = replica.on
     if on.model.estimates:
         yield f"These figures are an estimate and may be far off: {on.model.estimates[0]}."
-    if on.gpus and splits_groups(on.model, on.gpus):
+    if on.gpus and splits_groups(on.model, replica.profile, on.gpus):
         yield (
             f"Over {on.gpus} GPUs the checkpoint's quantisation groups don't divide evenly, and the engine "
             "may refuse to load it. Leave hardware.gpusPerReplica out to have a count that does."

@@ -52,6 +52,26 @@ class Quantization(Record):
     """The KV type that the checkpoint was calibrated for and asks for."""
 
 
+class Packing(Record):
+    method: str
+    bits: int
+    group_columns: int | None = None
+    reordered: bool = False
+
+
+class BundledLayout(Record):
+    """What the bundled engine makes of the config, beyond the model's sizes."""
+
+    refusal: str | None = None
+    """What it can't do for this model, as the end of a sentence."""
+    context_tokens: int | None = None
+    qkv_bias: bool = False
+    attention_output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    packing: Packing | None = None
+
+
 class ModelFacts(Record):
     architecture: str
     commit: str | None = None
@@ -75,10 +95,7 @@ class ModelFacts(Record):
     dtype_bytes: int = 2
     """Bytes of an unquantised weight in the files."""
 
-    activation: str = "silu"
-    biases: bool = False
-    """Whether the config turns on attention or MLP biases."""
-    rope_scaling: str | None = None
+    bundled: BundledLayout = Field(default_factory=BundledLayout)
 
     full_layers: int
     """Layers that keep every token's keys and values."""

@@ -46,9 +46,7 @@ _DELTA = Family({"full_attention_interval": 4, "head_dim": 256}, gated_attention
 
 FAMILIES = {
     "llama": Family(nested_defaults=_sizes(32000, 4096, 11008, 32, 32, max_position_embeddings=2048)),
-    "mistral": Family(
-        nested_defaults=_sizes(32000, 4096, 14336, 32, 32, num_key_value_heads=8), windows=True
-    ),
+    "mistral": Family({"num_key_value_heads": 8}, _sizes(32000, 4096, 14336, 32, 32), windows=True),
     "gemma": Family(_GEMMA),
     "gemma2": Family({**_GEMMA, "sliding_window": 4096, "sliding_window_pattern": 2}, windows=True),
     "gemma3_text": Family(
@@ -78,7 +76,8 @@ FAMILIES = {
     "granitemoehybrid": Family(mixer="mamba2"),
     "nemotron_h": Family(mlp_matrices=2, mixer="mamba2"),
     **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _DELTA),
-    **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe"], _QWEN),
+    "qwen3": Family({**_QWEN.defaults, "head_dim": 128}, windows=True),
+    **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3_moe"], _QWEN),
     **dict.fromkeys(["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], _QWEN),
     **dict.fromkeys(["qwen3_vl_text", "qwen3_vl_moe_text"], _QWEN),
     **dict.fromkeys(["mixtral", "ministral", "ministral3", "phi3", "phimoe", "olmo3"], _WINDOWED),

@@ -27,6 +27,7 @@ _SHARE_OF_NODE = 0.5  # Of a GPU's part of its node's cores and memory, so daemo
 
 def size_service(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: Supply) -> Sizing:
     check_servable(spec, facts, profile)
+    facts = profile.as_run(facts)
     size = _size_on_cpu if spec.hardware.cpu else _size_on_gpus
     try:
         return size(spec, facts, profile, supply)
@@ -88,6 +89,7 @@ def size_on_shape(
     spec: Spec, facts: ModelFacts, profile: EngineProfile, shape: PodShape, settings: Settings
 ) -> Sizing | None:
     """The plan for other traffic on the same pods, or None if no number of them would serve it."""
+    facts = profile.as_run(facts)
     try:
         wanted = wanted_context(spec, facts, profile.paged)
     except Unplannable:
@@ -101,7 +103,9 @@ def size_on_shape(
         return None
 
     on = Deployment(spec, facts, gpu.count if gpu else 0)
-    speed: Speed | None = cpu_speed(shape.cpu_cores, quantized=spec.engine.quantization is not None)
+    speed: Speed | None = cpu_speed(
+        shape.cpu_cores, quantized=bool(spec.engine.quantization or facts.quantization)
+    )
     price = None
     if gpu:
         speed = Speed(gpu.bytes_per_second, gpu.flops) if gpu.bytes_per_second and gpu.flops else None
@@ -112,7 +116,9 @@ def size_on_shape(
     weights, cache = profile.weights_bytes(on), profile.cache(on)
     replica = Replica(on, profile, demand.within(context), speed, weights, cache, 0, *limits)
     # The stored pool stands, even if this release would work the overhead out differently.
-    replica = replace(replica, budget_bytes=weights + replica.overhead_bytes + shape.kv_cache_bytes)
+    taken = weights + replica.overhead_bytes + shape.kv_cache_bytes
+    index = 0 if gpu else max(0, shape.host_memory_bytes - taken)
+    replica = replace(replica, budget_bytes=taken + index, index_bytes=index)
     if replica.short_bytes or (replica.missed_slos and not shape.misses_slo):
         return None
     return _sizing(explain(replica, gpu, price), shape, replica)

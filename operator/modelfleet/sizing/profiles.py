@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from modelfleet.api.spec import Spec
+from modelfleet.sizing.bundled_layout import dimensions
 from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.memory import GIB, Cache, gpu_cache, gpu_weights_bytes
-from modelfleet_engine import footprint
+from modelfleet_engine import footprint, gpu_footprint
 
 _ENCODER_BYTES = 1.5 * GIB
+_VOCABULARY_PADDING = 1024
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class EngineProfile:
     paged: bool = True
     """Whether KV is taken as tokens come. If not, each request reserves the whole context."""
     page_tokens: int = 16
+    cuts_groups: bool = False
+    """Whether a GPU's share of a layer may end inside a group of weights that share a scale."""
+
+    def as_run(self, model: ModelFacts) -> ModelFacts:
+        """The model with this engine's own limits."""
+        return model
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
         """What this engine can't do of what is asked, as the end of a sentence."""
@@ -77,6 +85,10 @@ class EngineProfile:
         fixed_gib = 0.6 + (0.5 if on.gpus > 1 else 0.2)
         return _activation_bytes(on, seqs, step_tokens, bytes_per_logit=15) + int(fixed_gib * GIB)
 
+    def index_bytes(self, on: Deployment, pool_bytes: int) -> int:
+        """The overhead that grows with the KV cache."""
+        return 0
+
     def tokens_in_flight(self, step_tokens: int) -> int:
         """Tokens that are scheduled and not yet settled, whose pages no window may free."""
         return step_tokens
@@ -113,49 +125,83 @@ def _activation_bytes(on: Deployment, seqs: int, step_tokens: int, bytes_per_log
 
 
 class _Bundled(EngineProfile):
-    """On the CPU every figure is the engine's own arithmetic."""
+    """Every figure is the engine's own arithmetic."""
+
+    def as_run(self, model: ModelFacts) -> ModelFacts:
+        limits = [each.bundled.context_tokens or each.context_tokens for each in (model, model.draft) if each]
+        return model.model_copy(update={"context_tokens": min(filter(None, limits), default=None)})
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        if model.draft and abs(model.draft.vocab_size - model.vocab_size) > _VOCABULARY_PADDING:
+            return f"use a draft model of {model.draft.vocab_size} tokens for one of {model.vocab_size}"
+        if model.draft and model.draft.quantization and spec.engine.quantization:
+            return "apply engine.quantization beside a draft model that is already quantised"
+        if model.architecture in footprint.ARCHITECTURES and model.bundled.refusal and not model.gguf_file:
+            return model.bundled.refusal
+        if model.bundled.packing and model.quantization:
+            # The engine knows FP8 by one name, whichever tool wrote it.
+            packed = model.quantization.model_copy(update={"method": model.bundled.packing.method})
+            model = model.model_copy(update={"quantization": packed})
         if refusal := super().refusal(spec, model):
             return refusal
-        if model.rope_scaling not in (None, "linear", "llama3"):
-            return f"run a model with {model.rope_scaling} rope scaling"
-        if model.activation != "silu":
-            return f"run a model with the activation {model.activation}"
-        return "run a model with biases" if model.biases else None
+        if model.quantization and not model.bundled.packing:
+            return f"load this {model.quantization.method} checkpoint"
+        limit = None if spec.hardware.cpu else gpu_footprint.refusal(dimensions(model))
+        return limit and f"run this model on a GPU: {limit}"
+
+    def card_refusal(self, model: ModelFacts, compute_capability: float | None) -> str | None:
+        least = gpu_footprint.MIN_COMPUTE_CAPABILITY
+        too_old = compute_capability is not None and compute_capability < least
+        return f"the bundled engine needs compute capability {least} or later" if too_old else None
+
+    def can_split(self, model: ModelFacts, gpus: int) -> bool:
+        return gpu_footprint.refusal(dimensions(model), gpus) is None
 
     def weights_bytes(self, on: Deployment) -> int:
-        if on.gpus:
-            return super().weights_bytes(on)
-        return footprint.weights_bytes(_dimensions(on.model), on.spec.engine.quantization)
+        def weights(model: ModelFacts, gpus: int) -> int:
+            sizes, quantization = dimensions(model), _at_load(on.spec, model)
+            if on.gpus:
+                return gpu_footprint.weights_bytes(sizes, gpus, quantization)
+            return footprint.weights_bytes(sizes, quantization)
+
+        # A draft model is whole on the first GPU, and the fullest GPU sets the cache of all.
+        return weights(on.model, on.gpus) + (weights(on.model.draft, 1) if on.model.draft else 0)
 
     def cache(self, on: Deployment) -> Cache:
-        if on.gpus:
-            return super().cache(on)
-        engine = on.spec.engine
-        token_bytes = footprint.kv_bytes_per_token(
-            _dimensions(on.model), engine.kv_cache_dtype or "auto", engine.quantization
-        )
-        return Cache(self.page_tokens, token_bytes)
+        dtype = on.spec.engine.kv_cache_dtype or "auto"
+
+        def token_bytes(model: ModelFacts, gpus: int) -> int:
+            if on.gpus:
+                return gpu_footprint.kv_bytes_per_token(dimensions(model), gpus, dtype)
+            return footprint.kv_bytes_per_token(dimensions(model), dtype, _at_load(on.spec, model))
+
+        draft_bytes = token_bytes(on.model.draft, 1) if on.model.draft else 0
+        return Cache(self.page_tokens, token_bytes(on.model, on.gpus) + draft_bytes)
 
     def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+        spec, sizes, draft = on.spec, dimensions(on.model), on.model.draft
+        guesses = spec.engine.speculative.tokens if spec.engine.speculative else 0
+        if not on.gpus:
+            return footprint.overhead_bytes(
+                sizes, seqs, step_tokens, speculative_tokens=guesses, draft=draft and dimensions(draft)
+            )
+        rows = footprint.logit_rows(seqs, step_tokens, guesses)
+        overhead = gpu_footprint.overhead_bytes(sizes, on.gpus, rows, step_tokens, spec.engine.quantization)
+        if draft:
+            overhead += gpu_footprint.step_bytes(
+                dimensions(draft), 1, seqs, step_tokens, _at_load(spec, draft)
+            )
+        return overhead
+
+    def index_bytes(self, on: Deployment, pool_bytes: int) -> int:
         if on.gpus:
-            return super().overhead_bytes(on, seqs, step_tokens)
-        return footprint.overhead_bytes(_dimensions(on.model), seqs, step_tokens)
+            return 0  # It is in the host's memory.
+        sizes, tokens = dimensions(on.model), _whole_pages(pool_bytes, self.cache(on))
+        return footprint.overhead_bytes(sizes, 1, 1, kv_tokens=tokens) - footprint.overhead_bytes(sizes, 1, 1)
 
 
-def _dimensions(model: ModelFacts) -> footprint.Dimensions:
-    return footprint.Dimensions(
-        vocab_size=model.vocab_size,
-        hidden_size=model.hidden_size,
-        intermediate_size=model.intermediate_size,
-        layers=model.layers,
-        heads=model.heads,
-        kv_heads=model.kv_heads,
-        head_dim=model.head_dim,
-        tied_embeddings=model.tied_embeddings,
-        checkpoint_bytes_per_weight=model.dtype_bytes,
-    )
+def _at_load(spec: Spec, model: ModelFacts) -> str | None:
+    return None if model.quantization else spec.engine.quantization
 
 
 class _Vllm(EngineProfile):
@@ -225,12 +271,13 @@ BUNDLED: EngineProfile = _Bundled(
     name="bundled",
     architectures=footprint.ARCHITECTURES,
     file_formats=("safetensors",),
-    checkpoint_quantizations=(),
+    checkpoint_quantizations=footprint.CHECKPOINT_QUANTIZATIONS,
     quantizations={
         name: footprint.matrix_bytes(1024, 1024, 2, name) / 1024**2 for name in footprint.QUANTIZATIONS
     },
     kv_cache_dtypes=footprint.KV_CACHE_DTYPES,
-    speculative_methods=(),
+    speculative_methods=("ngram", "draft"),
+    cuts_groups=True,
     host_bytes_per_gpu=3 * GIB,
     page_tokens=footprint.PAGE_TOKENS,
 )

@@ -35,10 +35,12 @@ class Replica:
     context: int
     seqs: int
     step_tokens: int
+    index_bytes: int = 0
+    """The part of the overhead that keeps track of the cache's pages."""
 
     @cached_property
     def overhead_bytes(self) -> int:
-        return self.profile.overhead_bytes(self.on, self.seqs, self.step_tokens)
+        return self.profile.overhead_bytes(self.on, self.seqs, self.step_tokens) + self.index_bytes
 
     @property
     def pool_bytes(self) -> int:
@@ -146,12 +148,22 @@ def fit_replica(on: Deployment, profile: EngineProfile, speed: Speed | None, bud
     context = wanted_context(on.spec, on.model, profile.paged)
     demand = read_demand(on.spec).within(context)
     weights, cache = profile.weights_bytes(on), profile.cache(on)
-    replica = Replica(
-        on, profile, demand, speed, weights, cache, budget_bytes, context, engine.max_num_seqs or 1, 1
-    )
+    seqs, index = engine.max_num_seqs or 1, profile.index_bytes(on, max(0, budget_bytes - weights))
+    replica = Replica(on, profile, demand, speed, weights, cache, budget_bytes, context, seqs, 1, index)
     shortest = engine.max_model_len or min(context, max(demand.least_tokens, CONTEXT_STEP_TOKENS))
 
     step = engine.max_num_batched_tokens or _step_tokens(replica, shortest)
+    planned = _with_limits(replica, step, shortest)
+    if on.gpus and not engine.max_num_batched_tokens and step > _GPU_STEP_TOKENS[0]:
+        # A long step's activations come out of the cache, and are not worth a replica more.
+        leaner = _with_limits(replica, _GPU_STEP_TOKENS[0], shortest)
+        if not leaner.short_bytes and leaner.replicas() < planned.replicas():
+            return leaner
+    return planned
+
+
+def _with_limits(replica: Replica, step: int, shortest: int) -> Replica:
+    on, engine, context, demand = replica.on, replica.on.spec.engine, replica.context, replica.demand
     replica = replace(replica, step_tokens=step)
     if not engine.max_model_len:
         steps = largest(context // 16, lambda count: _has_room(replace(replica, context=16 * count)))
@@ -224,5 +236,6 @@ def fit_cpu_replica(on: Deployment, profile: EngineProfile, speed: Speed) -> Rep
         requests = next(n for n in counts if replace(roomy, seqs=n).replicas() <= roomy.replicas())
     pool = max(roomy.context_bytes, int(requests * roomy.request_bytes * _CPU_POOL_SLACK))
     # The overhead is that of the most sequences, or longer requests, being fewer, could need less memory.
-    sized = replace(roomy, budget_bytes=round_up(roomy.weights_bytes + roomy.overhead_bytes + pool, MIB))
+    sized = replace(roomy, index_bytes=profile.index_bytes(on, pool + MIB))
+    sized = replace(sized, budget_bytes=round_up(sized.weights_bytes + sized.overhead_bytes + pool, MIB))
     return replace(sized, seqs=on.spec.engine.max_num_seqs or _seqs(sized))

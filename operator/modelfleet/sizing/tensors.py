@@ -30,6 +30,7 @@ class Tensor:
     name: str
     elements: int
     loaded_bytes: int
+    stored_bytes: int
 
 
 def with_tensors(model: ModelFacts, tensors: Iterable[Tensor]) -> ModelFacts:
