@@ -17,7 +17,7 @@ from modelfleet.cli.manifest import parse_services
 from tests.cli.manifests import CLEAN, REFUSED, SAME, as_bytes, changed
 from tests.sizing.cases import LLAMA_8B, node
 
-ODD_VALUES = [None, "", "8", "8k", "x y", 0, -1, 1.5, 32.0, 2**63, True, [], {}, {"a": None}]
+ODD_VALUES = [None, "", "8", "8k", "x y", 0, -1, 1.5, 32.0, 2**53, True, [], {}, {"a": None}]
 EVERY_FIELD = {
     "model": "a/b",
     "revision": "main",

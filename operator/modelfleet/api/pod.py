@@ -6,7 +6,7 @@ checked when the pod's Job and Deployment are applied.
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, WithJsonSchema
+from pydantic import Field, WithJsonSchema, field_validator
 
 from modelfleet.api.base import Input, Json, Rule
 from modelfleet.api.units import ObjectName, Text, Word
@@ -94,3 +94,11 @@ class PodOptions(Input):
     """The pods' ServiceAccount. Its token is not mounted."""
     image_pull_secrets: list[SecretName] = Field([], max_length=16)
     """Secrets for pulling the images."""
+
+    @field_validator("labels", "annotations", "node_selector", mode="before")
+    @classmethod
+    def _without_nulls(cls, entries: Any) -> Any:
+        """The API server drops them."""
+        if not isinstance(entries, dict):
+            return entries
+        return {key: value for key, value in entries.items() if value is not None}
