@@ -194,6 +194,9 @@ spec:
                           rule: self.matches(r'^([0-9]+(?:[.][0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
                         description: 'Each replica''s memory, such as `1Gi`. Default: planned.'
                     type: object
+                    x-kubernetes-validations:
+                    - message: cores must be above 0
+                      rule: '!has(self.cores) || self.cores > 0.0'
                     description: Run on the CPU in place of GPUs. Never chosen unless given.
                 type: object
                 x-kubernetes-validations:

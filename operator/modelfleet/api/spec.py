@@ -61,7 +61,9 @@ class Slo(Input):
 
 class Cpu(Input):
     # The API server rounds a minimum down before it compares a whole number with it, and would take 0.
-    rules = (Rule("!has(self.cores) || self.cores > 0.0", lambda cpu: cpu.cores != 0, "cores must be above 0"),)
+    rules = (
+        Rule("!has(self.cores) || self.cores > 0.0", lambda cpu: cpu.cores != 0, "cores must be above 0"),
+    )
 
     cores: float | None = Field(None, ge=0.01, le=1024)
     """Cores that each replica requests; fractions are allowed. Default: 1."""

@@ -51,5 +51,7 @@ def dimensions(model: ModelFacts) -> Dimensions:
         attention_output_bias=layout.attention_output_bias,
         mlp_bias=layout.mlp_bias,
         qk_norm=layout.qk_norm,
-        checkpoint_quantization=layout.packing and CheckpointQuantization(**layout.packing.model_dump()),
+        checkpoint_quantization=CheckpointQuantization(**layout.packing.model_dump())
+        if layout.packing
+        else None,
     )

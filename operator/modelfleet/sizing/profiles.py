@@ -183,7 +183,11 @@ class _Bundled(EngineProfile):
         guesses = spec.engine.speculative.tokens if spec.engine.speculative else 0
         if not on.gpus:
             return footprint.overhead_bytes(
-                sizes, seqs, step_tokens, speculative_tokens=guesses, draft=draft and dimensions(draft)
+                sizes,
+                seqs,
+                step_tokens,
+                speculative_tokens=guesses,
+                draft=dimensions(draft) if draft else None,
             )
         rows = footprint.logit_rows(seqs, step_tokens, guesses)
         overhead = gpu_footprint.overhead_bytes(sizes, on.gpus, rows, step_tokens, spec.engine.quantization)
