@@ -6,7 +6,6 @@ from pathlib import Path
 
 from modelfleet.api.spec import Spec
 from modelfleet.cli.documents import decode_text
-from modelfleet.inspection.model import read_model
 from modelfleet.inspection.report import InspectionError
 from modelfleet.sizing.config import facts_from_config
 from modelfleet.sizing.facts import ModelFacts, UnsupportedModel
@@ -23,19 +22,20 @@ def read_facts(spec: Spec, model_config: Path | None, draft_config: Path | None 
 
 
 def _read(model: str, revision: str | None, local: Path | None, option: str) -> ModelFacts:
+    if local and not (local.is_dir() or local.suffix == ".gguf"):
+        return _read_config(local)
     if local is None and model.startswith("pvc://"):
         sys.exit(f"modelfleet: only a pod can read {model}. Pass its config.json with {option}.")
+
+    from modelfleet.inspection.model import read_model
+
     try:
-        if local is None:
-            return read_model(model, revision)
-        if local.is_dir() or local.suffix == ".gguf":
-            return read_model(str(local.absolute()))
+        return read_model(str(local.absolute())) if local else read_model(model, revision)
     except InspectionError as error:
         instead = f" Or pass its config.json with {option}." * (
             local is None and error.reason != "ModelUnsupported"
         )
         sys.exit(f"modelfleet: {error.message}{instead}")
-    return _read_config(local)
 
 
 def _read_config(path: Path) -> ModelFacts:
