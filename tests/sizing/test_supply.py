@@ -86,6 +86,7 @@ def test_a_shared_card_is_planned_by_an_equal_share():
 def test_an_amd_card_asks_for_its_own_image():
     amd = [node("a", labels={"amd.com/gpu.vram": "192G"}, resource="amd.com/gpu")]
     assert "ROCm" in size(LLAMA_8B, nodes=amd).plan.warnings[0]
+    assert "runtime: vllm" in refusal(LLAMA_8B, nodes=amd, runtime="bundled").message
     assert size(LLAMA_8B, nodes=amd, engine={"image": "rocm/vllm:1"}).plan.warnings == []
 
 

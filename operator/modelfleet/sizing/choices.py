@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import memory_bytes
-from modelfleet.sizing.cards import Card
+from modelfleet.sizing.cards import AMD, Card
 from modelfleet.sizing.demand import wanted_context
 from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.memory import GIB, format_bytes
@@ -147,6 +147,10 @@ def choices_on(
     card, given = offer.card, spec.hardware.gpus_per_replica
     if refusal := profile.card_refusal(model, card.compute_capability):
         return refusal
+    if card.resource == AMD and not (profile.runs_on_amd or spec.engine.image):
+        return (
+            f"the {profile.name} runtime needs NVIDIA cards; use runtime: vllm with an engine.image for ROCm"
+        )
     if card.whole and (given or 1) > 1:
         return "a replica can't span slices or shares of cards"
     if given and given > offer.node_gpus and not supply.offline:

@@ -41,6 +41,7 @@ class EngineProfile:
     paged: bool = True
     """Whether KV is taken as tokens come. If not, each request reserves the whole context."""
     page_tokens: int = 16
+    runs_on_amd: bool = True
     cuts_groups: bool = False
     """Whether a GPU's share of a layer may end inside a group of weights that share a scale."""
 
@@ -281,6 +282,7 @@ BUNDLED: EngineProfile = _Bundled(
     },
     kv_cache_dtypes=footprint.KV_CACHE_DTYPES,
     speculative_methods=("ngram", "draft"),
+    runs_on_amd=False,
     cuts_groups=True,
     host_bytes_per_gpu=3 * GIB,
     page_tokens=footprint.PAGE_TOKENS,
