@@ -64,8 +64,6 @@ def sample(logits: Row, sampling: Sampling, position: int) -> int | None:
         return best
     weights = logits - logits[best]
     weights /= np.float32(sampling.temperature)
-    # Below this, float32 is subnormal, which is slow and too small ever to be drawn.
-    np.putmask(weights, weights < -80, -np.inf)
     np.exp(weights, out=weights)
     draw = uniform_draw(sampling.seed, position)
     if sampling.min_p == 0 and sampling.top_k == 0 and sampling.top_p == 1:

@@ -13,6 +13,7 @@ from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.model_loop import ModelLoop, StepReport
 from modelfleet_engine.scheduling.request import FinishReason, Request
+from modelfleet_engine.scheduling.step import Output
 from modelfleet_engine.server.choice import Choice, Piece
 from modelfleet_engine.server.grammar import Guide
 from modelfleet_engine.server.metrics import Metrics, Times
@@ -22,6 +23,8 @@ from modelfleet_engine.settings import Settings
 log = logging.getLogger(__name__)
 
 STUCK_STEP_SECONDS = 300
+# Tokens and their alternatives that one answer may keep in memory, unless the context is longer.
+MAX_UNSENT_TOKENS = 1 << 17
 _LAST_STEP_SECONDS = 5
 _LONGEST_RETRY_SECONDS = 30
 
@@ -29,23 +32,42 @@ _LONGEST_RETRY_SECONDS = 30
 class Answer:
     """The pieces of one order's choices, in the order that they were made."""
 
-    def __init__(self, order: Order, arrival_seconds: float) -> None:
+    def __init__(self, order: Order, arrival_seconds: float, max_unsent_tokens: int) -> None:
         self.generations = [Generation(self, choice, Times(arrival_seconds)) for choice in order.choices]
         self.unfinished = len(self.generations)
-        self.error: RequestError | None = None
-        self.ready: list[Piece] = []
-        self.changed = asyncio.Event()
+        self._error: RequestError | None = None
+        self._ready: list[Piece] = []
+        self._changed = asyncio.Event()
+        self._is_streamed = order.streaming is not None
+        self._max_unsent_tokens = max_unsent_tokens
+        self._unsent_tokens = 0
+
+    def put(self, piece: Piece) -> None:
+        self._unsent_tokens += 1 + (len(piece.scored.logprobs.top) if piece.scored else 0)
+        if self._unsent_tokens > self._max_unsent_tokens:
+            raise RequestError(
+                f"More than {self._max_unsent_tokens} tokens and logprobs are waiting to be sent. "
+                "Stream the answer and read it as it comes, or lower n, max_tokens or logprobs."
+            )
+        self._ready.append(piece)
+        self._changed.set()
+
+    def fail(self, error: RequestError) -> None:
+        self._error = error
+        self._changed.set()
 
     async def batches(self) -> AsyncIterator[list[Piece]]:
-        while self.ready or (self.unfinished and not self.error):
-            if self.ready:
-                pieces, self.ready = self.ready, []
+        while self._ready or (self.unfinished and not self._error):
+            if self._ready:
+                pieces, self._ready = self._ready, []
+                if self._is_streamed:
+                    self._unsent_tokens = 0
                 yield pieces
             else:
-                self.changed.clear()
-                await self.changed.wait()
-        if self.error:
-            raise self.error
+                self._changed.clear()
+                await self._changed.wait()
+        if self._error:
+            raise self._error
 
 
 @dataclass(slots=True)
@@ -110,7 +132,7 @@ class Engine:
         if len(order.choices) > self.max_requests:
             raise RequestError(f"This server takes at most {self.max_requests} choices at once.", param="n")
         self.check_room(len(order.choices))
-        answer = Answer(order, arrival_seconds)
+        answer = Answer(order, arrival_seconds, max(MAX_UNSENT_TOKENS, self.model.max_model_len))
         for generation in answer.generations:
             self._generations[generation.choice.request] = generation
             self._queued_tokens += generation.choice.request.prompt_tokens
@@ -131,41 +153,37 @@ class Engine:
         await asyncio.to_thread(self._loop.stop, _LAST_STEP_SECONDS)
 
     def _deliver(self, reports: list[StepReport]) -> None:
+        self.metrics.record_steps(reports)
         for report in reports:
-            self.metrics.record_step(report)
             for request in report.plan.admitted:
                 if (generation := self._generations.get(request)) and not generation.times.admission:
                     generation.times.admission = report.start_seconds
                     self.metrics.record_admission(request)
-            for request, token_ids, logprobs, reason in report.outputs:
-                if not (generation := self._generations.get(request)):
-                    continue
-                if reason == "error":
-                    self._fail(generation, _why_it_failed(request))
-                    continue
-                self._time_tokens(generation, report.end_seconds)
-                try:
-                    for index, token_id in enumerate(token_ids):
-                        last_reason = reason if index == len(token_ids) - 1 else None
-                        piece = generation.choice.add(
-                            token_id, logprobs[index] if logprobs else None, last_reason
-                        )
-                        if piece and self._send(generation, piece):
-                            break
-                except Exception:
-                    log.exception("A request's output could not be turned into text")
-                    self._fail(
-                        generation, RequestError("The request failed. See the server's log.", status=500)
-                    )
+            for output in report.outputs:
+                if generation := self._generations.get(output.request):
+                    try:
+                        self._advance(generation, output, report.end_seconds)
+                    except RequestError as error:
+                        self._fail(generation, _copy(error))
+                    except Exception:
+                        log.exception("A request's output could not be turned into text")
+                        self._fail(generation, RequestError("The request failed. See the server's log.", status=500))
 
-    def _send(self, generation: Generation, piece: Piece) -> bool:
-        """True if that was its last piece."""
-        generation.answer.ready.append(piece)
-        generation.answer.changed.set()
-        if piece.finish_reason:
-            self._loop.abort(generation.choice.request)  # A stop string ends it before the scheduler would.
-            self._end(generation, "length" if piece.finish_reason == "length" else "stop")
-        return bool(piece.finish_reason)
+    def _advance(self, generation: Generation, output: Output, now: float) -> None:
+        request, token_ids, logprobs, reason = output
+        if reason == "error":
+            raise _why_it_failed(request)
+        self._time_tokens(generation, now)
+        for index, token_id in enumerate(token_ids):
+            is_last = index == len(token_ids) - 1
+            piece = generation.choice.add(token_id, logprobs[index] if logprobs else None, reason if is_last else None)
+            if piece is None:
+                continue
+            generation.answer.put(piece)
+            if piece.finish_reason:
+                self._loop.abort(request)  # A stop string ends it before the scheduler would.
+                self._end(generation, "length" if piece.finish_reason == "length" else "stop")
+                return
 
     def _time_tokens(self, generation: Generation, now: float) -> None:
         times = generation.times
@@ -188,8 +206,7 @@ class Engine:
         self.metrics.record_end(reason, choice.request, choice.output_tokens, generation.times)
 
     def _fail(self, generation: Generation, error: RequestError) -> None:
-        generation.answer.error = error
-        generation.answer.changed.set()
+        generation.answer.fail(error)
         self._loop.abort(generation.choice.request)
         self._end(generation, "error")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import get_args
 
 import prometheus_client
@@ -122,18 +123,22 @@ class Metrics:
         }
         self._info("modelfleet:engine_info", "What is served, and how.", engine)
 
-    def record_step(self, report: StepReport) -> None:
-        plan = report.plan
-        self._steps[plan.held_back_by or "none"].inc()
-        self._step_seconds[plan.held_back_by or "none"].inc(report.end_seconds - report.start_seconds)
-        self._step_sizes.observe(sum([len(chunk.token_ids) for chunk in plan.chunks]))
-        self._generation_tokens.inc(sum([len(output.token_ids) for output in report.outputs]))
-        if plan.preempted:
-            self._preemptions.inc(len(plan.preempted))
-        if drafts := [chunk.draft_tokens for chunk in plan.chunks if chunk.draft_tokens]:
+    def record_steps(self, reports: Sequence[StepReport]) -> None:
+        for limit, group in groupby(reports, lambda report: report.plan.held_back_by or "none"):
+            seconds = [report.end_seconds - report.start_seconds for report in group]
+            self._steps[limit].inc(len(seconds))
+            self._step_seconds[limit].inc(sum(seconds))
+        plans = [report.plan for report in reports]
+        for plan in plans:
+            self._step_sizes.observe(sum([len(chunk.token_ids) for chunk in plan.chunks]))
+            if plan.preempted:
+                self._preemptions.inc(len(plan.preempted))
+        counts = [len(output.token_ids) for report in reports for output in report.outputs]
+        self._generation_tokens.inc(sum(counts))
+        if drafts := [chunk.draft_tokens for plan in plans for chunk in plan.chunks if chunk.draft_tokens]:
             self._drafts.inc(len(drafts))
             self._draft_tokens.inc(sum(drafts))
-            self._accepted_tokens.inc(sum(len(output.token_ids[1:]) for output in report.outputs))
+            self._accepted_tokens.inc(sum(count - 1 for count in counts if count))
 
     def record_rejection(self, limit: str) -> None:
         self._rejections[limit].inc()
