@@ -28,7 +28,9 @@ def server():
 
 
 def test_the_openai_client_parses_a_schemas_answer(server):
-    answer = server.client.chat.completions.parse(model="test", messages=QUESTION, response_format=Place, temperature=0)
+    answer = server.client.chat.completions.parse(
+        model="test", messages=QUESTION, response_format=Place, temperature=0
+    )
     assert "Paris" in answer.choices[0].message.parsed.city
 
 
@@ -41,7 +43,9 @@ def test_the_openai_client_streams_a_tool_call_and_sends_its_result_back(server)
     (call,) = message.tool_calls
     assert "Paris" in Place.model_validate_json(call.function.arguments).city
     result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
-    answer = server.client.chat.completions.create(messages=[*QUESTION, message, result], max_tokens=4, **options)
+    answer = server.client.chat.completions.create(
+        messages=[*QUESTION, message, result], max_tokens=4, **options
+    )
     assert answer.usage.prompt_tokens_details.cached_tokens > 64
 
 

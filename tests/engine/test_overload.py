@@ -77,7 +77,9 @@ def test_an_answer_too_large_to_hold_must_be_streamed(server):
     body = {"prompt": "a", "n": 8, "max_tokens": 790, "logprobs": 20, "ignore_eos": True}
     status, reply = server.fetch("/v1/completions", json.dumps(body).encode())
     assert (status, "Stream the answer" in reply) == (400, True)
-    assert server.fetch("/v1/completions", json.dumps(body | {"stream": True}).encode())[1].endswith("[DONE]\n\n")
+    assert server.fetch("/v1/completions", json.dumps(body | {"stream": True}).encode())[1].endswith(
+        "[DONE]\n\n"
+    )
 
 
 def test_a_long_prompt_does_not_stall_a_stream(server):

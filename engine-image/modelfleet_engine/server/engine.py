@@ -167,7 +167,9 @@ class Engine:
                         self._fail(generation, _copy(error))
                     except Exception:
                         log.exception("A request's output could not be turned into text")
-                        self._fail(generation, RequestError("The request failed. See the server's log.", status=500))
+                        self._fail(
+                            generation, RequestError("The request failed. See the server's log.", status=500)
+                        )
 
     def _advance(self, generation: Generation, output: Output, now: float) -> None:
         request, token_ids, logprobs, reason = output
@@ -176,7 +178,9 @@ class Engine:
         self._time_tokens(generation, now)
         for index, token_id in enumerate(token_ids):
             is_last = index == len(token_ids) - 1
-            piece = generation.choice.add(token_id, logprobs[index] if logprobs else None, reason if is_last else None)
+            piece = generation.choice.add(
+                token_id, logprobs[index] if logprobs else None, reason if is_last else None
+            )
             if piece is None:
                 continue
             generation.answer.put(piece)
