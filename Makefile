@@ -46,6 +46,10 @@ test-all: lint
 bench-sizing: setup
 	$(BIN)/python -m benchmarks.sizing_memory
 
+.PHONY: bench-serving
+bench-serving: setup
+	$(BIN)/python -m benchmarks.engine_serving
+
 demo: .venv/product
 	@$(BIN)/python -m e2e.cluster demo --mirror $(MIRROR)
 
