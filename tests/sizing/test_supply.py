@@ -122,6 +122,7 @@ def test_with_every_card_taken_the_first_is_planned_with_a_warning():
 def test_a_replica_stays_within_one_node():
     error = refusal(LLAMA_70B, nodes=[node(name, H100) for name in "abcd"])
     assert "gpusPerReplica 2 would fit on a node that has so many" in error.closest.advice
+    assert "1 x B200 (in hardware.gpus) would fit" in error.message
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ class _Adviser:
             usable = other.memory_bytes > card.memory_bytes // card.sharers
             usable = usable and not profile.card_refusal(model, other.compute_capability)
             if usable and not fit_on_card(self.spec, model, profile, other, gpus).short_bytes:
-                yield f"{gpus} x {other.name} would fit"
+                yield f"{gpus} x {other.name} (in hardware.gpus) would fit"
                 break
 
     def context(self) -> Iterator[str | None]:
