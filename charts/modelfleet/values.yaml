@@ -69,3 +69,46 @@ operator:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+
+gateway:
+  replicas: 2
+  # The address in status.url. Default: the Ingress's or the HTTPRoute's host, or else the Service.
+  url: ""
+  # A Secret of API keys in the release's namespace. With none, whoever reaches the gateway may call any model.
+  keysSecret: ""
+  queue:
+    # Requests that each gateway pod holds for one service.
+    size: 1024
+    # The wait for room while every replica is full.
+    timeout: 60s
+    # The wait for a first ready replica. It must outlast a cold start.
+    wakeTimeout: 10m
+  # How long an answer may stand still. One that is not streamed stands still until it is complete.
+  silenceTimeout: 10m
+  maxBodySize: 16Mi
+  # How long a stopping pod goes on with the requests that it has.
+  drainSeconds: 600
+  service:
+    type: ClusterIP
+    port: 80
+    # For the types NodePort and LoadBalancer. Default: any free one.
+    nodePort: null
+    annotations: {}
+  ingress:
+    enabled: false
+    className: ""
+    host: ""
+    tlsSecret: ""
+    annotations: {}
+  httpRoute:
+    enabled: false
+    parentRefs: []
+    hostnames: []
+    annotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""

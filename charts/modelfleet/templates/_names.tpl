@@ -24,5 +24,6 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $settings := omit (deepCopy .Values) "operator" "crd" "imagePullSecrets" }}
 {{- $_ := set $settings.image "tag" (include "modelfleet.tag" .) }}
 {{- $_ := set $settings "releaseNamespace" .Release.Namespace }}
+{{- $_ = set $settings "gateway" (dict "url" (include "modelfleet.gatewayUrl" .)) }}
 {{- toYaml $settings }}
 {{- end }}
