@@ -1,0 +1,111 @@
+"""Real engines on shared prefixes that outgrow one replica's cache: the gateway against round-robin."""
+
+import asyncio
+import random
+import time
+from contextlib import AsyncExitStack, ExitStack
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from tests.engine.servers import serving
+from tests.gateway.harness import Gateway
+from tests.gateway.stand_ins import ApiServer
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_KV_BYTES_PER_TOKEN = 23_040
+_REPLICAS = 2
+_CLIENTS = 4
+_PREFIXES = 12
+_PREFIX_WORDS = 768
+_CACHED_PREFIXES = 8
+_REQUESTS = 96
+_OUTPUT_TOKENS = 16
+_CACHE_TOKENS = _CACHED_PREFIXES * (_PREFIX_WORDS + 64)
+# Each is one token.
+_WORDS = ("time", "year", "way", "day", "man", "thing", "life", "world", "school", "state", "hand", "part")
+
+
+def _workload(seed):
+    """Each prefix once, to warm the caches, and then the timed requests."""
+    dice = random.Random(seed)
+    prefixes = [" ".join(dice.choices(_WORDS, k=_PREFIX_WORDS)) for _ in range(_PREFIXES)]
+    bodies = [
+        {
+            "model": "test",
+            "messages": [
+                {"role": "system", "content": prefix},
+                {"role": "user", "content": " ".join(dice.choices(_WORDS, k=16))},
+            ],
+            "max_tokens": _OUTPUT_TOKENS,
+            "ignore_eos": True,
+            "stream": True,
+        }
+        for prefix in prefixes + dice.choices(prefixes, k=_REQUESTS)
+    ]
+    return bodies[:_PREFIXES], bodies[_PREFIXES:]
+
+
+async def _send_in_turn(urls, bodies):
+    waiting = iter(enumerate(bodies))
+
+    async def client(http):
+        for number, body in waiting:
+            async with http.post(f"{urls[number % len(urls)]}/chat/completions", json=body) as response:
+                if not (answer := await response.read()).endswith(b"data: [DONE]\n\n"):
+                    raise RuntimeError(f"A stream was cut: {answer[-300:]}")
+
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=900)) as http:
+        await asyncio.gather(*(client(http) for _ in range(_CLIENTS)))
+
+
+async def _measure(engines, urls, seed):
+    """Returns requests a second, and the share of prompt tokens that the engines found in their caches."""
+
+    def counts():
+        return [sum(e.metric(f"prefix_cache_{name}_total") for e in engines) for name in ("hits", "queries")]
+
+    warm_up, timed = _workload(seed)
+    await _send_in_turn(urls, warm_up)
+    before, start = counts(), time.perf_counter()
+    await _send_in_turn(urls, timed)
+    seconds = time.perf_counter() - start
+    hits, queries = (now - was for now, was in zip(counts(), before, strict=True))
+    return _REQUESTS / seconds, hits / queries
+
+
+async def _through_gateways(directory, engines, pods, seed):
+    api = await ApiServer().start()
+    api.put_service("default", "test", plan={"maxNumSeqs": _CLIENTS, "kvCacheTokens": _CACHE_TOKENS})
+    for number, engine in enumerate(engines):
+        api.put_replica("default", "test", f"pod-{number}", urlsplit(engine.url).port)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(api.kill)
+        urls = []
+        for _ in range(pods):
+            gateway = Gateway(directory / f"gateway-{len(urls)}", api.kubeconfig(), {})
+            await stack.enter_async_context(gateway)
+            await gateway.until_metric("ready_replicas", _REPLICAS)
+            urls.append(f"{gateway.url}/default/v1")
+        return await _measure(engines, urls, seed)
+
+
+async def shared_prefixes(directory):
+    flags = (
+        "--threads=1",
+        "--max-model-len=1024",
+        f"--max-num-seqs={_CLIENTS}",
+        f"--kv-cache-memory-bytes={_CACHE_TOKENS * _KV_BYTES_PER_TOKEN}",
+    )
+    with ExitStack() as stack:
+        engines = [stack.enter_context(serving(_MODEL, *flags)) for _ in range(_REPLICAS)]
+        # Each run has its own prefixes, so none finds what an earlier one cached.
+        rows = {
+            "Round-robin": await _measure(engines, [f"{engine.url}/v1" for engine in engines], seed=0),
+            "One gateway pod": await _through_gateways(directory, engines, pods=1, seed=1),
+            "Two gateway pods, in turn": await _through_gateways(directory, engines, pods=2, seed=2),
+        }
+    print("| Routing | Prompt tokens found in a cache | Requests a second | Against round-robin |")
+    print("|---|---|---|---|")
+    for name, (rate, hit_rate) in rows.items():
+        print(f"| {name} | {hit_rate:.0%} | {rate:.2f} | {rate / rows['Round-robin'][0]:.2f}x |")
