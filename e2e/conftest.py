@@ -75,6 +75,7 @@ def pytest_runtest_makereport(item):
             ("get", *here, "pods,events"),
             ("logs", *here, "--selector=modelfleet.dev/service", "--prefix", "--tail=30"),
             ("logs", "--namespace", OPERATOR_NAMESPACE, OPERATOR, "--tail=40"),
+            ("logs", "--namespace", OPERATOR_NAMESPACE, "--selector=app.kubernetes.io/component=gateway"),
         ):
             result = item.funcargs["cluster"].client.kubectl(*command, check=False)
             report.sections.append((f"kubectl {' '.join(command)}", result.stdout + result.stderr))

@@ -1,5 +1,6 @@
 """Real requests of a known length, each of which must reach its last token."""
 
+import random
 import threading
 import time
 from collections.abc import Iterator
@@ -11,13 +12,14 @@ from openai.types import Completion
 
 from e2e.service import PATIENCE_SECONDS, Service
 
-_ANY_TOKEN = 1000
+_PLAIN_TOKENS = range(1000, 40_000)
 
 
 def open_stream(service: Service, prompt_tokens: int, output_tokens: int) -> Stream[Completion]:
     return service.openai.completions.create(
         model=service.name,
-        prompt=list(range(_ANY_TOKEN, _ANY_TOKEN + prompt_tokens)),
+        # Equal prompts would share one replica, and their pages on it.
+        prompt=random.choices(_PLAIN_TOKENS, k=prompt_tokens),
         max_tokens=output_tokens,
         stream=True,
         stream_options={"include_usage": True},

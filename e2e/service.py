@@ -46,7 +46,7 @@ class Service:
         self.name = name
         self.namespace = namespace
         self._client = cluster.client
-        self._base_url = f"{cluster.service_url(namespace, name)}/v1"
+        self._base_url = cluster.base_url(namespace)
         # No retries, so that a refused or cut request fails the test.
         self.openai = openai.OpenAI(
             base_url=self._base_url,
@@ -107,7 +107,7 @@ class Service:
             return self.condition("Ready") is not None
 
         self.wait_for("Ready", is_ready)
-        self.wait_for("an answer through the Service", lambda: answers(f"{self._base_url}/models"))
+        self.wait_for("the gateway to list it", lambda: answers(f"{self._base_url}/models/{self.name}"))
         return self
 
     def wait_for_ready_replicas(self, count: int) -> None:

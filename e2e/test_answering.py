@@ -29,7 +29,7 @@ def test_the_example_streams_an_answer_to_the_openai_client_from_a_lean_pod(serv
     assert choices[-1].finish_reason == "stop"
 
     status = smollm.status()
-    assert status["url"] == f"http://smollm.{smollm.namespace}.svc:8000/v1"
+    assert status["url"] == f"http://modelfleet-gateway.{OPERATOR_NAMESPACE}.svc/{smollm.namespace}/v1"
     assert len(status["modelRevision"]) == 40
     assert {"smollm", SMOLLM, "Ready"} <= set(smollm.kubectl("get", "mfs", "--no-headers").split())
 

@@ -1,21 +1,5 @@
-from contextlib import contextmanager
-
-from e2e.cluster.host import wait_for
-from e2e.cluster.install import OPERATOR, OPERATOR_NAMESPACE, wait_for_rollout
+from e2e.outages import operator_stopped
 from e2e.service import on_cpu
-
-
-@contextmanager
-def operator_stopped(client):
-    client.kubectl("scale", "--namespace", OPERATOR_NAMESPACE, OPERATOR, "--replicas=0")
-    try:
-        wait_for(
-            "the operator to exit", lambda: not client.get("--namespace", OPERATOR_NAMESPACE, "pods")["items"]
-        )
-        yield
-    finally:
-        client.kubectl("scale", "--namespace", OPERATOR_NAMESPACE, OPERATOR, "--replicas=1")
-        wait_for_rollout(client, OPERATOR_NAMESPACE, OPERATOR)
 
 
 def delete_and_see_the_children_go(service):

@@ -14,7 +14,7 @@ from e2e.cluster.availability import fail_or_skip_if_unavailable
 from e2e.cluster.binaries import BinaryCluster
 from e2e.cluster.demo import demo
 from e2e.cluster.host import run, wait_for
-from e2e.cluster.loopback import answers
+from e2e.cluster.loopback import answers, post_json
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def test_the_demo_answers_and_reruns_on_the_same_cluster_until_it_is_stopped(dem
     assert json.loads(in_demo_shell("helm list --all-namespaces -o json"))[0]["name"] == "modelfleet"
 
     in_demo_shell(f"kubectl delete {first_pod}")
-    wait_for("the new pod to answer at the old address", lambda: answers(models_url))
+    assert post_json(models_url.replace("/models", "/completions"), {"model": "smollm", "prompt": "Hi"})
 
     down()
     assert not answers(models_url)

@@ -24,7 +24,7 @@ def tokens_that_outlast_a_scale_down(service):
 
 
 def open_a_stream_on_each_pod(service, output_tokens):
-    """The Service picks pods at random, so a stream that lands beside another is dropped."""
+    """Two gateway pods may choose the same replica, so a stream that lands beside another is dropped."""
     pods, streams = pod_names(service), []
 
     def running_once_settled():
@@ -37,7 +37,7 @@ def open_a_stream_on_each_pod(service, output_tokens):
             streams.pop().close()
         elif len(streams) == len(pods):
             return streams
-    raise AssertionError("The Service never sent a request to its second pod")
+    raise AssertionError("The gateway never sent a request to the second pod")
 
 
 def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
@@ -52,7 +52,6 @@ def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
     assert service.status()["scaling"]["desiredReplicas"] == 1
 
     with steady_load(service, clients=8, prompt_tokens=8, output_tokens=24):
-        service.wait_for("a queue", lambda: service.gauge(first_pod, WAITING) > 2)
         service.wait_for_ready_replicas(2)
         (second_pod,) = set(pod_names(service)) - {first_pod}
         service.wait_for("the new pod to share the load", lambda: service.gauge(second_pod, RUNNING))

@@ -9,7 +9,7 @@ from pathlib import Path
 from e2e.cluster.client import Client
 
 # The one way in from the host: a loopback port leads to this port of the node.
-FRONT_NODE_PORT = 30080
+GATEWAY_NODE_PORT = 30080
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Cluster(ABC):
     def provide(self, image: Image, context: Path) -> None:
         """Put an image on the node. A name stands for its content, so a known one isn't built again."""
 
-    def service_url(self, namespace: str, service: str) -> str:
-        """Where the host reaches port 8000 of a Service."""
-        return f"{self.front_url()}/{namespace}/{service}"
+    def base_url(self, namespace: str) -> str:
+        """A namespace's OpenAI base URL, as the host reaches it."""
+        return f"{self.gateway_url()}/{namespace}/v1"
 
-    def front_url(self) -> str:
-        return f"http://127.0.0.1:{(self.directory / 'front-port').read_text()}"
+    def gateway_url(self) -> str:
+        return f"http://127.0.0.1:{(self.directory / 'gateway-port').read_text()}"

@@ -84,12 +84,12 @@ class BinaryCluster(Cluster):
         (self.directory / "logs").mkdir()
         with (
             socket.create_server(("127.0.0.1", 0)) as api,
-            socket.create_server(("127.0.0.1", 0)) as front,
+            socket.create_server(("127.0.0.1", 0)) as gateway,
             (self.directory / "logs" / "node.log").open("wb") as log,
         ):
             write_kubeconfig(self.client.kubeconfig, credentials, f"https://127.0.0.1:{api.getsockname()[1]}")
-            (self.directory / "front-port").write_text(str(front.getsockname()[1]))
-            handed_over = [api.fileno(), front.fileno()]
+            (self.directory / "gateway-port").write_text(str(gateway.getsockname()[1]))
+            handed_over = [api.fileno(), gateway.fileno()]
             if not outlives_caller:
                 handed_over.append(os.pipe()[0])  # The other end stays open until this process dies.
             node = [sys.executable, "-m", "e2e.cluster.node", str(self.directory), *map(str, handed_over)]

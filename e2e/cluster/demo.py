@@ -13,7 +13,7 @@ from e2e.cluster.client import Client, Manifest
 from e2e.cluster.host import REPOSITORY, ClusterError, locked, say, wait_for
 from e2e.cluster.images import image_name
 from e2e.cluster.install import install
-from e2e.cluster.loopback import answers, post_json
+from e2e.cluster.loopback import post_json
 from e2e.cluster.tools import tool
 
 EXAMPLE = REPOSITORY / "examples" / "smollm.yaml"
@@ -30,12 +30,11 @@ def demo(more_models: Sequence[str]) -> None:
         raise ClusterError(f"{error}\n\n{engine_alone(model)}") from None
     with locked(cluster.name):
         launcher.bring_up(cluster, outlives_caller=True)
-        base_url = f"{cluster.service_url('default', name)}/v1"
+        base_url = cluster.base_url("default")
         _write_environment(cluster.client, base_url)
         tag = install(cluster, [] if cluster.pods_reach_the_internet else [model, *more_models])
         say(f"Applying {EXAMPLE.relative_to(REPOSITORY)}")
         _serve(cluster.client, name, image_name("engine", tag))
-        wait_for(f"{base_url} to answer", lambda: answers(f"{base_url}/models"))
         request = {"model": name, "messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64}
         reply = post_json(f"{base_url}/chat/completions", request | {"temperature": 0})
         table = cluster.client.kubectl("get", "mfs").stdout

@@ -1,10 +1,10 @@
-"""Install the chart, and the two pods that stand in for an ingress and for a route to the hub."""
+"""Install the chart, and the pod that stands in for a route to the hub."""
 
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from e2e.cluster.base import FRONT_NODE_PORT, Cluster
+from e2e.cluster.base import GATEWAY_NODE_PORT, Cluster
 from e2e.cluster.client import Client, Manifest
 from e2e.cluster.host import REPOSITORY, ClusterError, say, wait_for
 from e2e.cluster.images import REGISTRY, image_name, provide_product_images
@@ -13,6 +13,7 @@ from e2e.cluster.mirror import mirror_directory, mirror_model
 
 OPERATOR_NAMESPACE = "modelfleet-system"
 OPERATOR = "deployment/modelfleet-operator"
+GATEWAY = "deployment/modelfleet-gateway"
 
 _SUPPORT_NAMESPACE = "modelfleet-local"
 
@@ -26,27 +27,23 @@ def install(cluster: Cluster, mirrored_models: Sequence[str]) -> str:
         mirror_model(model, mirror_directory())
     tag = provide_product_images(cluster)
     say("Installing the chart")
-    image = image_name("operator", tag)
-    support = {"front": _support_pod("front", image, node_port=FRONT_NODE_PORT)}
-    values = [f"image.registry={REGISTRY}", f"image.tag={tag}"]
-    if mirrored_models:
-        support["hub"] = _support_pod("hub", image, host_folder=mirror_directory())
-        values.append(f"hub.endpoint=http://hub.{_SUPPORT_NAMESPACE}.svc.cluster.local:8000")
     client = cluster.client
-    client.apply(
-        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": _SUPPORT_NAMESPACE}},
-        *(manifest for manifests in support.values() for manifest in manifests),
-    )
+    values = [f"image.registry={REGISTRY}", f"image.tag={tag}"]
+    values += ["gateway.service.type=NodePort", f"gateway.service.nodePort={GATEWAY_NODE_PORT}"]
+    if mirrored_models:
+        client.apply(*_hub_mirror(image_name("operator", tag)))
+        values.append(f"hub.endpoint=http://hub.{_SUPPORT_NAMESPACE}.svc.cluster.local:8000")
     client.helm(
         *("upgrade", "--install", "modelfleet", REPOSITORY / "charts" / "modelfleet"),
         *("--namespace", OPERATOR_NAMESPACE, "--create-namespace"),
         *(f"--set-string={value}" for value in values),
     )
     client.kubectl("wait", "--for=condition=Established", "crd/inferenceservices.modelfleet.dev")
-    for name in support:
-        wait_for_rollout(client, _SUPPORT_NAMESPACE, f"deployment/{name}")
-    wait_for_rollout(client, OPERATOR_NAMESPACE, OPERATOR)
-    wait_for("a route from the host into the cluster", lambda: answers(f"{cluster.front_url()}/health"))
+    if mirrored_models:
+        wait_for_rollout(client, _SUPPORT_NAMESPACE, "deployment/hub")
+    for deployment in (OPERATOR, GATEWAY):
+        wait_for_rollout(client, OPERATOR_NAMESPACE, deployment)
+    wait_for("a route from the host to the gateway", lambda: answers(f"{cluster.base_url('default')}/models"))
     return tag
 
 
@@ -57,22 +54,20 @@ def wait_for_rollout(client: Client, namespace: str, deployment: str) -> None:
         raise ClusterError(f"{deployment} did not become ready.\n{pods}\n{log}")
 
 
-def _support_pod(
-    name: str, image: str, node_port: int | None = None, host_folder: Path | None = None
-) -> list[Manifest]:
-    """Run pods/<name>.py on the operator's image, which has aiohttp, behind a Service."""
-    program = (Path(__file__).parent / "pods" / f"{name}.py").read_text()
+def _hub_mirror(image: str) -> list[Manifest]:
+    """Run pods/hub.py on the operator's image, which has aiohttp, behind a Service."""
+    name = "hub"
+    program = (Path(__file__).parent / "pods" / "hub.py").read_text()
     metadata = {"name": name, "namespace": _SUPPORT_NAMESPACE}
     labels = {"app.kubernetes.io/name": name}
-    volumes: list[Manifest] = [{"name": "program", "configMap": {"name": name}}]
-    command = ["python", "/program/main.py"]
-    if host_folder:
-        volumes.append({"name": "host", "hostPath": {"path": str(host_folder), "type": "Directory"}})
-        command.append("/host")
+    volumes: list[Manifest] = [
+        {"name": "program", "configMap": {"name": name}},
+        {"name": "host", "hostPath": {"path": str(mirror_directory()), "type": "Directory"}},
+    ]
     container = {
         "name": name,
         "image": image,
-        "command": command,
+        "command": ["python", "/program/main.py", "/host"],
         "volumeMounts": [
             {"name": v["name"], "mountPath": f"/{v['name']}", "readOnly": True} for v in volumes
         ],
@@ -88,11 +83,10 @@ def _support_pod(
         },
         "spec": {"containers": [container], "volumes": volumes, "automountServiceAccountToken": False},
     }
-    service: Manifest = {"selector": labels, "ports": [{"port": 8000}]}
-    if node_port:
-        service |= {"type": "NodePort", "ports": [{"port": 8000, "nodePort": node_port}]}
+    service = {"selector": labels, "ports": [{"port": 8000}]}
     deployment = {"selector": {"matchLabels": labels}, "template": pod}
     return [
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": _SUPPORT_NAMESPACE}},
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"main.py": program}},
         {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment},
         {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},

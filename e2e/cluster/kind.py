@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from e2e.cluster.base import FRONT_NODE_PORT, Cluster, Image
+from e2e.cluster.base import GATEWAY_NODE_PORT, Cluster, Image
 from e2e.cluster.client import Manifest
 from e2e.cluster.host import ClusterError, free_ports, run, run_aloud, say
 from e2e.cluster.mirror import mirror_directory
@@ -26,12 +26,12 @@ def docker_answers() -> bool:
     return version.returncode == 0
 
 
-def kind_config(front_port: int, mirror: Path) -> Manifest:
+def kind_config(gateway_port: int, mirror: Path) -> Manifest:
     node = {
         "role": "control-plane",
         "image": _NODE_IMAGE,
         "extraPortMappings": [
-            {"listenAddress": "127.0.0.1", "hostPort": front_port, "containerPort": FRONT_NODE_PORT}
+            {"listenAddress": "127.0.0.1", "hostPort": gateway_port, "containerPort": GATEWAY_NODE_PORT}
         ],
         "extraMounts": [{"hostPath": str(mirror), "containerPath": str(mirror), "readOnly": True}],
     }
@@ -46,17 +46,17 @@ class KindCluster(Cluster):
 
     def is_running(self) -> bool:
         return self.name in run([tool("kind"), "get", "clusters"], env=_ON_DOCKER).stdout.split() and (
-            (self.directory / "front-port").exists() and self.client.answers()
+            (self.directory / "gateway-port").exists() and self.client.answers()
         )
 
     def start(self, *, outlives_caller: bool) -> None:
         """Docker owns the node, so it outlives any caller that is killed; the next start removes it."""
         say(f"Starting Kubernetes with kind, as {self.name}")
-        (front_port,) = free_ports(1)
+        (gateway_port,) = free_ports(1)
         config = self.directory / "kind.json"
-        config.write_text(json.dumps(kind_config(front_port, mirror_directory())))
+        config.write_text(json.dumps(kind_config(gateway_port, mirror_directory())))
         run_aloud(self._kind("create", "cluster", f"--config={config}", "--wait=5m"), env=self._environment())
-        (self.directory / "front-port").write_text(str(front_port))
+        (self.directory / "gateway-port").write_text(str(gateway_port))
 
     def stop(self) -> None:
         run(self._kind("delete", "cluster"), env=self._environment())

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from e2e.cluster import cgroups, components
-from e2e.cluster.base import FRONT_NODE_PORT
+from e2e.cluster.base import GATEWAY_NODE_PORT
 from e2e.cluster.client import Client
 from e2e.cluster.components import API_PORT, NODE_ADDRESS
 from e2e.cluster.control_plane import SERVICE_NETWORK
@@ -34,7 +34,7 @@ _KUBELET_SYSCTLS = {
 }
 
 
-def main(directory: Path, api_listener: int, front_listener: int, owner_pipe: int | None = None) -> None:
+def main(directory: Path, api_listener: int, gateway_listener: int, owner_pipe: int | None = None) -> None:
     if os.getpid() != 1:
         sys.exit("This changes the mounts and the network, so it runs only in namespaces of its own")
     _isolate_control_groups([Path(line) for line in (directory / "cgroups").read_text().splitlines()])
@@ -42,7 +42,7 @@ def main(directory: Path, api_listener: int, front_listener: int, owner_pipe: in
     _build_network()
     routes = {
         socket.socket(fileno=api_listener): ("127.0.0.1", API_PORT),
-        socket.socket(fileno=front_listener): (NODE_ADDRESS, FRONT_NODE_PORT),
+        socket.socket(fileno=gateway_listener): (NODE_ADDRESS, GATEWAY_NODE_PORT),
     }
     threading.Thread(target=asyncio.run, args=[relay(routes)], daemon=True).start()
     if owner_pipe is not None:

@@ -1,4 +1,4 @@
-"""The path from the host to a Service must neither hide a cut stream nor keep a dropped one alive."""
+"""The path from the host to the gateway must neither hide a cut stream nor keep a dropped one alive."""
 
 import asyncio
 import socket
@@ -9,22 +9,17 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from e2e.cluster.pods import front
 from e2e.cluster.relay import relay
 
 
 @asynccontextmanager
 async def asking(handler):
-    """The response of a Service with this handler, through the relay and the front."""
+    """The response of a server with this handler, through the relay."""
     service = web.Application()
-    service.router.add_post("/default/chat/v1/completions", handler)
-    async with (
-        TestServer(service) as pod,
-        TestServer(front.application(f"http://127.0.0.1:{pod.port}/{{namespace}}/{{service}}")) as server,
-        aiohttp.ClientSession() as session,
-    ):
+    service.router.add_post("/default/v1/completions", handler)
+    async with TestServer(service) as server, aiohttp.ClientSession() as session:
         listener = socket.create_server(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/default/chat/v1/completions"
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/default/v1/completions"
         relaying = asyncio.create_task(relay({listener: ("127.0.0.1", server.port)}))
         try:
             async with session.post(url, data=b"question") as response:

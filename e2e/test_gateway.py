@@ -1,0 +1,156 @@
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from e2e.cluster.host import REPOSITORY
+from e2e.cluster.install import GATEWAY, OPERATOR_NAMESPACE, wait_for_rollout
+from e2e.load import open_stream
+from e2e.outages import kill_engine, operator_stopped
+from e2e.service import PATIENCE_SECONDS, on_cpu
+
+QUESTION = "What is the capital of France?"
+RUNNING = "vllm:num_requests_running"
+ROOMY = {"maxModelLen": 8192, "maxNumSeqs": 8}
+# More than a test has time to generate.
+ENDLESS_TOKENS = 8000
+
+
+def logged(service, **fields):
+    """The gateway pods' lines about this service."""
+    gateways = ("--namespace", OPERATOR_NAMESPACE, "--selector=app.kubernetes.io/component=gateway")
+    text = service.kubectl("logs", *gateways, "--tail=-1")
+    wanted = {"service": f"{service.namespace}/{service.name}"} | fields
+    lines = (json.loads(line) for line in text.splitlines() if line.startswith("{"))
+    return [line for line in lines if wanted.items() <= line.items()]
+
+
+def begin_a_stream_on_each_pod(service):
+    """By pod. Two gateway pods may choose the same replica, so a stream beside another is dropped."""
+    pods, streams = [pod["metadata"]["name"] for pod in service.engine_pods()], {}
+
+    def running_once_settled():
+        counts = {pod: service.gauge(pod, RUNNING) for pod in pods}
+        return counts if sum(counts.values()) == len(streams) + 1 else None
+
+    for _ in range(40):
+        stream = open_stream(service, 4, ENDLESS_TOKENS)
+        counts = service.wait_for("the streams to run", running_once_settled)
+        (pod,) = (pod for pod in pods if counts[pod] > (pod in streams))
+        if streams.setdefault(pod, stream) is not stream:
+            stream.close()
+        if len(streams) == len(pods):
+            return streams
+    raise AssertionError("The gateway never sent a request to the second pod")
+
+
+def test_a_request_to_a_service_at_zero_is_held_and_answered(service_named):
+    service = service_named("sleepy").apply(on_cpu(autoscaling={"minReplicas": 0, "scaleDownDelay": "2s"}))
+    service.wait_for("it to go to zero", lambda: service.status().get("state") == "ScaledToZero")
+    service.wait_for("its pod to stop serving", lambda: not service.status()["replicas"])
+    assert [model.id for model in service.openai.models.list()] == ["sleepy"]
+
+    reply = service.openai.chat.completions.create(
+        model="sleepy",
+        messages=[{"role": "user", "content": QUESTION}],
+        temperature=0,
+        max_tokens=24,
+        extra_headers={"X-Request-Id": "the-waker"},
+    )
+
+    assert "Paris" in reply.choices[0].message.content
+    assert service.event_messages("Woken")
+    (line,) = service.wait_for("its log line", lambda: logged(service, requestId="the-waker"))
+    assert line["queueSeconds"] > 0.1
+    assert line["outputTokens"] == reply.usage.completion_tokens
+    assert "the-waker" in service.kubectl("logs", line["replica"])
+
+
+def test_a_killed_pod_loses_only_the_streams_it_had_begun_even_with_the_operator_stopped(
+    cluster, service_named
+):
+    service = service_named("pair").apply(on_cpu(engine=ROOMY, replicas=2))
+    service.wait_for_ready_replicas(2)
+    ending, deadline = threading.Event(), time.monotonic() + PATIENCE_SECONDS
+
+    def keep_asking(client):
+        while not ending.is_set() and time.monotonic() < deadline:
+            prompt = f"{client} {time.monotonic()}"
+            options = {"max_tokens": 4, "extra_body": {"ignore_eos": True}}
+            reply = service.openai.completions.create(model="pair", prompt=prompt, **options)
+            assert reply.usage.completion_tokens == 4
+
+    with operator_stopped(cluster.client), ThreadPoolExecutor() as threads:
+        (doomed, lost), (survivor, kept) = begin_a_stream_on_each_pod(service).items()
+        clients = [threads.submit(keep_asking, client) for client in range(4)]
+        try:
+            kill_engine(cluster.client, service.namespace, doomed)
+            with pytest.raises(openai.APIError, match="The replica stopped in mid-answer"):
+                list(lost)
+            service.wait_for(
+                "a request to be sent again",
+                lambda: [
+                    line for line in logged(service, outcome="ok") if doomed in str(line.get("retried"))
+                ],
+            )
+        finally:
+            ending.set()
+            for client in clients:
+                client.result()
+
+        assert [line["replica"] for line in logged(service, outcome="error")] == [doomed]
+        assert service.gauge(survivor, RUNNING) == 1
+        assert next(kept).choices
+        kept.close()
+        service.wait_for("the disconnect to reach the engine", lambda: service.gauge(survivor, RUNNING) == 0)
+        assert "Paris" in service.ask(QUESTION)
+
+
+@pytest.mark.slow
+def test_turning_keys_on_cuts_no_stream_and_a_changed_secret_needs_no_restart(cluster, service_named):
+    service = service_named("guarded").apply(on_cpu(engine=ROOMY)).wait_until_it_answers()
+    there = ("--namespace", OPERATOR_NAMESPACE)
+
+    def set_key(key):
+        entry = json.dumps({"key": key, "allow": [service.namespace]})
+        meta = {"name": "keys", "namespace": OPERATOR_NAMESPACE}
+        cluster.client.apply(
+            {"apiVersion": "v1", "kind": "Secret", "metadata": meta, "stringData": {"team": entry}}
+        )
+
+    def use_secret(name):
+        chart = REPOSITORY / "charts/modelfleet"
+        cluster.client.helm(
+            "upgrade", "modelfleet", chart, *there, "--reuse-values", f"--set=gateway.keysSecret={name}"
+        )
+        wait_for_rollout(cluster.client, OPERATOR_NAMESPACE, GATEWAY)
+
+    def gateway_pods():
+        return cluster.client.get(*there, "pods", "--selector=app.kubernetes.io/component=gateway")["items"]
+
+    def is_let_in(key):
+        try:
+            return bool(service.openai.with_options(api_key=key).models.list())
+        except openai.AuthenticationError:
+            return False
+
+    stream = open_stream(service, 4, ENDLESS_TOKENS)
+    set_key("sk-first")
+    try:
+        use_secret("keys")
+        service.wait_for("the idle old pod to exit", lambda: len(gateway_pods()) == 3)
+        (engine,) = service.engine_pods()
+        assert service.gauge(engine["metadata"]["name"], RUNNING) == 1
+        stream.close()
+        service.wait_for("the drained pod to exit", lambda: len(gateway_pods()) == 2)
+        assert (is_let_in("sk-first"), is_let_in("sk-second")) == (True, False)
+
+        set_key("sk-second")
+        service.wait_for("the new key", lambda: is_let_in("sk-second") and not is_let_in("sk-first"))
+    finally:
+        stream.close()
+        use_secret("")
+        service.wait_for("the pods that want keys to exit", lambda: len(gateway_pods()) == 2)
