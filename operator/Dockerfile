@@ -20,7 +20,7 @@ RUN python3 -m venv /opt/modelfleet \
 
 COPY operator/modelfleet /opt/modelfleet/src/modelfleet
 COPY engine-image/modelfleet_engine/__init__.py engine-image/modelfleet_engine/footprint.py \
-     /opt/modelfleet/src/modelfleet_engine/
+     engine-image/modelfleet_engine/gpu_footprint.py /opt/modelfleet/src/modelfleet_engine/
 RUN python -m compileall -q --invalidation-mode unchecked-hash /opt/modelfleet/src \
  && chmod -R a+rX /opt/modelfleet/src
 
