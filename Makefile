@@ -50,6 +50,10 @@ bench-sizing: setup
 bench-serving: setup
 	$(BIN)/python -m benchmarks.engine_serving
 
+.PHONY: bench-gateway
+bench-gateway: setup
+	$(BIN)/python -m benchmarks.gateway
+
 demo: .venv/product
 	@$(BIN)/python -m e2e.cluster demo --mirror $(MIRROR)
 
