@@ -54,6 +54,15 @@ bench-serving: setup
 bench-gateway: setup
 	$(BIN)/python -m benchmarks.gateway
 
+# It installs nothing, so it needs no network: it takes the first Python whose torch is built for CUDA.
+CUDA_PYTHON ?= $(shell for python in $(BIN)/python $(PYTHON); do \
+  $$python -c 'import torch; assert torch.version.cuda' 2>/dev/null && echo $$python && break; done)
+
+.PHONY: gpu-check
+gpu-check:
+	@PYTHONPATH="$(CURDIR)/engine-image$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(CUDA_PYTHON),$(error \
+	  Neither .venv nor $(PYTHON) has a CUDA build of torch. Run `make setup` or pass PYTHON=...)) -m benchmarks.gpu_check
+
 demo: .venv/product
 	@$(BIN)/python -m e2e.cluster demo --mirror $(MIRROR)
 
@@ -62,6 +71,8 @@ down: | $(if $(wildcard .cluster),.venv/product)
 
 TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 PLATFORM ?= linux/amd64
+# CUDA=no leaves out the engine's image for GPUs, which is several gigabytes.
+WITH_CUDA = $(filter-out no,$(or $(CUDA),yes))
 BUILDER ?= $(shell docker version >/dev/null 2>&1 && echo docker || command -v podman || command -v buildah)
 IMAGE = $(or $(REGISTRY:/=),$(error Name your registry: make images push REGISTRY=registry.example/team))/modelfleet-$(1):$(TAG)
 FOUND_BUILDER = $(or $(BUILDER),$(error Images need a running Docker engine, Podman or Buildah))
@@ -70,9 +81,11 @@ BUILD = $(FOUND_BUILDER) build --platform $(PLATFORM) $(if $(BASE),--build-arg B
 images:
 	$(BUILD) --file operator/Dockerfile --tag $(call IMAGE,operator) .
 	$(BUILD) --file engine-image/Dockerfile --tag $(call IMAGE,engine) .
+	$(if $(WITH_CUDA),$(BUILD) --file engine-image/Dockerfile --target cuda --tag $(call IMAGE,engine-cuda) .)
 
 push: | $(filter images,$(MAKECMDGOALS))
 	$(FOUND_BUILDER) push $(PUSH_FLAGS) $(call IMAGE,operator)
 	$(FOUND_BUILDER) push $(PUSH_FLAGS) $(call IMAGE,engine)
+	$(if $(WITH_CUDA),$(FOUND_BUILDER) push $(PUSH_FLAGS) $(call IMAGE,engine-cuda))
 	@echo "Install with: helm upgrade --install modelfleet charts/modelfleet --namespace modelfleet-system" \
 	  "--create-namespace --set image.registry=$(REGISTRY:/=) --set-string image.tag=$(TAG)"

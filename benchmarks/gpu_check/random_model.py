@@ -28,7 +28,6 @@ LLAMA_8B: dict[str, Any] = {
     "torch_dtype": "bfloat16",
 }
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
-AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
 
 _POOL_VALUES = 1 << 26
 

@@ -1,7 +1,9 @@
 """The device's sampler against the host's, on random requests."""
 
 import random
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import torch
@@ -64,3 +66,14 @@ def disagreements(device: Device, logits: Tensor, chunks: list[Chunk]) -> int:
 
     pairs = ((numbers(ours), numbers(theirs)) for ours, theirs in zip(actual, expected, strict=True))
     return sum(a.shape != b.shape or not torch.allclose(a, b, rtol=0, atol=1e-3) for a, b in pairs)
+
+
+def checks(device: Device) -> Iterator[tuple[str, Callable[[], None]]]:
+    def check(chunk_count: int, vocab_size: int) -> None:
+        # A draw that falls within rounding of the border between two tokens may go either way.
+        count = disagreements(device, *random_step(0, chunk_count, vocab_size))
+        if count > chunk_count // 50:
+            raise AssertionError(f"{count} of {chunk_count} requests differ from the host's sampler")
+
+    yield "sampler, small vocabulary", partial(check, 40, 259)
+    yield "sampler, large vocabulary", partial(check, 150, 128256 if device.place.type == "cuda" else 3000)

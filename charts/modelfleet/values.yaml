@@ -1,5 +1,5 @@
 image:
-  # Where `make images push REGISTRY=...` put modelfleet-operator and modelfleet-engine.
+  # Where `make images push REGISTRY=...` put modelfleet-operator, -engine and -engine-cuda.
   registry: localhost
   # Default: the chart's appVersion.
   tag: ""
@@ -8,6 +8,8 @@ image:
 imagePullSecrets: []
 
 # The runtime of a service that names none: bundled or vllm.
+# The bundled engine's GPU path has not yet passed `make gpu-check` on a real card. Until it has on
+# yours, `defaultRuntime: vllm` is the proven choice for GPUs.
 defaultRuntime: bundled
 
 # When the chart names a newer engine image: `manual` waits for each service's refresh annotation, and
@@ -19,8 +21,10 @@ namespaces: []
 
 runtimes:
   bundled:
-    # Default: modelfleet-engine from image.registry.
+    # Default: modelfleet-engine-cuda from image.registry.
     image: ""
+    # For services with hardware.cpu. Default: `image` if that is set, or else modelfleet-engine.
+    cpuImage: ""
   vllm:
     image: vllm/vllm-openai:v0.32.0
 

@@ -18,6 +18,8 @@ class Images(Record):
 
 class RuntimeSettings(Record):
     image: str = ""
+    cpu_image: str = ""
+    """For services with `hardware.cpu`. Default: `image`, if that is set."""
 
 
 class Hub(Record):

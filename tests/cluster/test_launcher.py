@@ -111,16 +111,24 @@ def make_dry_run(*arguments):
     return run(["make", "--dry-run", "-C", REPOSITORY, "BUILDER=docker", *arguments], check=False)
 
 
-def test_images_and_push_name_both_images_after_the_registry_and_the_version():
+def test_images_and_push_name_each_image_after_the_registry_and_the_version():
     version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
 
     commands = make_dry_run("push", "images", "REGISTRY=registry.example/team/").stdout
 
-    for component in ("operator", "engine"):
+    for component in ("operator", "engine", "engine-cuda"):
         name = f"registry.example/team/modelfleet-{component}:{version}"
         assert re.search(
             rf"(?s)docker build --platform linux/amd64 [^\n]*{name} \..*docker push +{name}", commands
         )
+
+
+def test_the_cuda_image_is_a_target_that_can_be_left_out():
+    assert (
+        "--target cuda --tag r.test/modelfleet-engine-cuda"
+        in make_dry_run("images", "REGISTRY=r.test").stdout
+    )
+    assert "cuda" not in make_dry_run("images", "push", "REGISTRY=r.test", "CUDA=no").stdout
 
 
 def test_images_without_a_registry_say_how_to_name_one():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from modelfleet.api.spec import Engine, Spec
-from modelfleet.settings import Settings
+from modelfleet.settings import RuntimeSettings, Settings
 from modelfleet.sizing.profiles import EngineProfile
 from modelfleet.sizing.shape import PodShape, Unplannable
 
@@ -59,10 +59,16 @@ class Runtime:
     environment: Mapping[str, str] = field(default_factory=dict)
     health_path: str = "/health"
     metrics_path: str = "/metrics"
+    default_cpu_image: Callable[[Settings], str] | None = None
+    """For a runtime that has a separate build for `hardware.cpu`."""
 
     def image(self, spec: Spec, settings: Settings) -> str:
-        chosen = settings.runtimes.get(self.name)
-        return spec.engine.image or (chosen and chosen.image) or self.default_image(settings)
+        """A plan has GPUs exactly when its spec has no `hardware.cpu`."""
+        chosen = settings.runtimes.get(self.name) or RuntimeSettings()
+        if spec.hardware.cpu:
+            default = self.default_cpu_image or self.default_image
+            return spec.engine.image or chosen.cpu_image or chosen.image or default(settings)
+        return spec.engine.image or chosen.image or self.default_image(settings)
 
     def check(self, spec: Spec) -> None:
         """Refuse settings that would make the pod differ from its plan."""

@@ -11,13 +11,14 @@ def _arguments(launch: Launch) -> list[str]:
     if launch.shape.gpu:
         return [*shared_arguments(launch), "--backend=torch", "--device=cuda"]
     # The pod has no CPU limit to count threads from, and must not take every core of its node.
-    return [*shared_arguments(launch), f"--threads={math.ceil(launch.shape.cpu_cores)}"]
+    return [*shared_arguments(launch), "--device=cpu", f"--threads={math.ceil(launch.shape.cpu_cores)}"]
 
 
 RUNTIME = Runtime(
     name="bundled",
     profile=BUNDLED,
-    default_image=lambda settings: settings.own_image("engine"),
+    default_image=lambda settings: settings.own_image("engine-cuda"),
+    default_cpu_image=lambda settings: settings.own_image("engine"),
     arguments=_arguments,
     planned_flags=PLANNED_FLAGS | dict.fromkeys(["--backend", "--device"], "use hardware"),
     metrics=METRICS,

@@ -134,8 +134,8 @@ class Packer:
         sections = layout.sections()
         values = np.zeros(sections[-1].start + len(pages), np.int32)
         values[sections[2]] = -1
-        contents: tuple[NDArray[Any], ...]
-        contents = (token_ids, positions, slots, outputs, short.ravel(), long.ravel(), pages)
+        contents: list[NDArray[Any]] = [token_ids, positions, slots, outputs]
+        contents += [short.ravel(), long.ravel(), pages]
         for section, content in zip(sections, contents, strict=True):
             values[section.start : section.start + len(content)] = content
         return PackedStep(layout, values, len(outputs))

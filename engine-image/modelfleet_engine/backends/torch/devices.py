@@ -89,6 +89,7 @@ class Card:
         return torch.from_numpy(values).pin_memory()
 
     def recorder(self) -> Callable[[Work], Work]:
+        # Destroying a graph frees its stream's cuBLAS workspace, so graphs that share one must go together.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
         def record(work: Work) -> Work:

@@ -64,7 +64,7 @@ class Runner:
 
     def close(self) -> None:
         """Graphs must go before the memory and the NCCL communicator that they use."""
-        self.decoder.device.memory()
+        self.decoder.device.memory()  # Waits for queued work.
         self._replays.clear()
         self.cache = []
 

@@ -78,11 +78,12 @@ def attend(
         best = new_best
         total = total * fade + tl.sum(weights, 1)
         if value_scales is not None:
-            weights *= tl.load(value_scales + row, written, 0.0)[None, :]
+            # A scale alone is so small that the weights would underflow in float16.
+            weights *= 128 * tl.load(value_scales + row, written, 0.0)[None, :]
         result = tl.dot(weights.to(query.dtype), value, result * fade[:, None])
 
     total = tl.where(total == 0, 1.0, total)
-    result = result / total[:, None]
+    result = result / (total if value_scales is None else 128 * total)[:, None]
     if parts is None:
         tl.store(queries + head[:, None] * HEAD + columns, result.to(query.dtype), used)
     else:

@@ -1,0 +1,86 @@
+"""Tiny models of each kind, end to end, against transformers on the CPU."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelfleet_engine.backends.torch.devices import Device
+from tests.engine.models import save_variant
+from tests.engine.torch_backend.backends import expected_at_ends, logits_at_ends, open_torch
+
+# The variant, the flags, and the relative error that its formats allow in bfloat16.
+_CASES: dict[str, tuple[str, dict[str, Any], float]] = {
+    "Llama, from graphs": ("llama3 rope", {}, 0.04),
+    "Llama, eager": ("llama3 rope", {"enforce_eager": True}, 0.04),
+    "Llama, int8 weights": ("llama3 rope", {"quantization": "int8"}, 0.06),
+    "Mistral, with a window and int8 KV": ("mistral", {"kv_cache_dtype": "int8"}, 0.06),
+    "Qwen2, AWQ": ("awq", {}, 0.04),
+    "Llama, reordered GPTQ": ("gptq reordered", {}, 0.04),
+    "Qwen3, FP8 in blocks": ("fp8 blocks", {}, 0.04),
+}
+# These models are tiny, and other checks share the card.
+_LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 1 << 24}
+
+
+def checks(device: Device, cards: int) -> Iterator[tuple[str, Callable[[], None]]]:
+    for name, case in _CASES.items():
+        yield name, partial(_logits, device, *case)
+    yield "the server, with speculation", partial(_server, device)
+    if cards > 1:
+        yield "tensor parallel 2", partial(_logits, device, "llama3 rope", {"tensor_parallel_size": 2}, 0.04)
+
+
+def _logits(device: Device, variant: str, flags: dict[str, Any], tolerance: float) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        expected = expected_at_ends(save_variant(Path(folder), variant))
+        own = None if "tensor_parallel_size" in flags else device  # Ranks must open theirs alike.
+        with open_torch(folder, own, device=device.place.type, **_LIMITS, **flags) as backend:
+            error = np.linalg.norm(logits_at_ends(backend) - expected) / np.linalg.norm(expected)
+    if not error < tolerance:
+        raise AssertionError(f"the logits are off by {error:.3f} of their size; {tolerance} is allowed")
+
+
+def _server(device: Device) -> None:
+    """The real command, whose model loop is not the thread that recorded the graphs."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_variant(Path(folder), "llama3 rope")
+        draft = json.dumps({"model": folder, "num_speculative_tokens": 3})
+        command = [
+            *(sys.executable, "-m", "modelfleet_engine", folder, "--port=0", "--served-model-name=tiny"),
+            *("--backend=torch", f"--device={device.place.type}", f"--speculative-config={draft}"),
+            *(f"--{name.replace('_', '-')}={value}" for name, value in _LIMITS.items()),
+        ]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                usage = _completion(server)["usage"]
+                server.terminate()
+                log = server.communicate(timeout=60)[1]
+            finally:
+                server.kill()
+    if usage["completion_tokens"] != 40 or server.returncode:
+        raise AssertionError(f"usage {usage}, exit status {server.returncode}: {log}")
+
+
+def _completion(server: "subprocess.Popen[str]") -> Any:
+    log = ""
+    for line in server.stderr or ():
+        log += line
+        if address := re.search(r"Serving at (\S+)", line):
+            body = {"model": "tiny", "prompt": "Once upon a time " * 4, "max_tokens": 20, "n": 2}
+            body |= {"ignore_eos": True, "top_p": 0.9, "logprobs": 2}
+            request = urllib.request.Request(
+                f"{address[1]}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+            )
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(request, timeout=60) as response:
+                return json.load(response)
+    raise AssertionError(f"the server did not start: {log}")

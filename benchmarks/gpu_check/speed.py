@@ -1,0 +1,122 @@
+"""Times the engine's scheduler and backend on a model with random weights. HTTP is left out."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_check.loads import Load
+from benchmarks.gpu_check.random_model import random_model
+from modelfleet_engine import gpu_footprint
+from modelfleet_engine.backends.torch import sampler
+from modelfleet_engine.backends.torch.backend import TorchBackend
+from modelfleet_engine.backends.torch.devices import Device
+from modelfleet_engine.backends.torch.startup import DEFAULT_UTILIZATION, worst_step
+from modelfleet_engine.footprint import PAGE_TOKENS, Dimensions
+from modelfleet_engine.scheduling.request import Request
+from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
+from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.settings import Settings
+
+STEP_TOKENS = 8192
+
+
+def bandwidth(device: Device) -> dict[str, float]:
+    """In bytes a second: what a large copy reaches, and the limit that the memory's clock and width set."""
+    source = torch.ones(
+        1 << (30 if device.place.type == "cuda" else 20), dtype=torch.uint8, device=device.place
+    )
+    target = source.clone()
+    device.memory()
+    start = time.perf_counter()
+    for _ in range(50):
+        target.copy_(source)
+    device.memory()
+    copy = 50 * 2 * source.nbytes / (time.perf_counter() - start)
+    if device.place.type != "cuda":
+        return {"copy": copy, "limit": copy}
+    card = torch.cuda.get_device_properties(device.place)
+    # The clock is in kHz and the width in bits, and each cycle has two transfers.
+    return {"copy": copy, "limit": max(copy, 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8)}
+
+
+def measure(
+    device: Device, config: dict[str, Any], flags: dict[str, Any], loads: Sequence[Load]
+) -> Iterator[dict[str, Any]]:
+    """The first load must be one request."""
+    seqs = max(load.requests for load in loads)
+    longest = max(load.prompt_tokens + load.output_tokens for load in loads)
+    step_tokens = min(STEP_TOKENS, seqs * longest)
+    settings = Settings(
+        model="", max_num_seqs=seqs, max_num_batched_tokens=step_tokens, max_model_len=longest, **flags
+    )
+    parsed, weights = random_model(config)
+    model, start = parsed.dimensions, time.perf_counter()
+    memory = device.memory()
+    planned_tokens = _planned_kv_tokens(model, settings, memory.total_bytes) if memory else None
+    if planned_tokens is not None and planned_tokens < 2 * longest:
+        yield {"skipped": "too large for this card"}
+        return
+    with closing(TorchBackend(parsed, weights, settings, device=device)) as backend:
+        yield {"start_seconds": time.perf_counter() - start, "kv_tokens": backend.kv_pages * PAGE_TOKENS}
+        if memory:
+            _run_without_waiting(backend, device, worst_step(backend.runner))
+            _run_without_waiting(backend, device, worst_step(backend.runner)[:1])
+            yield {"planned_kv_tokens": planned_tokens}
+        for load in loads:
+            _serve(backend, settings, load._replace(output_tokens=3), model.vocab_size)
+            steps = _serve(backend, settings, load, model.vocab_size)
+            yield {str(load): load.requests * load.output_tokens / sum(steps)}
+            if load.requests == 1:
+                step_seconds = sum(steps[1:]) / len(steps[1:])
+                yield {"step_seconds": step_seconds, "step_bytes": _bytes_read(model, settings, load)}
+
+
+def _run_without_waiting(backend: TorchBackend, device: Device, chunks: list[Chunk]) -> None:
+    """With the cache at its full size. torch raises if any of its calls would wait for the card."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        picks = sampler.pick(backend.runner.logits(backend.runner.pack(chunks)), chunks, device)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    sampler.read(picks, chunks)
+
+
+def _serve(backend: TorchBackend, settings: Settings, load: Load, vocab_size: int) -> list[float]:
+    """Each step's seconds, from planning to accounting."""
+    limits = Limits(
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        kv_pages=backend.kv_pages,
+    )
+    scheduler = Scheduler(limits, prefix_caching=False)
+    requests = [Request(token_ids=ids, max_tokens=load.output_tokens) for ids in load.prompts(vocab_size)]
+    for request in requests:
+        scheduler.add(request)
+    steps = []
+    while scheduler.has_work:
+        start = time.perf_counter()
+        plan = scheduler.plan()
+        scheduler.account(plan, backend.step(plan.chunks))
+        steps.append(time.perf_counter() - start)
+    if any(request.output_tokens != load.output_tokens for request in requests):
+        raise AssertionError("a request failed: its logits were not numbers")
+    return steps
+
+
+def _bytes_read(model: Dimensions, settings: Settings, load: Load) -> int:
+    """The least that decoding one token reads: the weights but the embedding, and the mean context."""
+    embedding_bytes = 0 if model.tied_embeddings else 2 * model.vocab_size * model.hidden_size
+    context_tokens = load.prompt_tokens + load.output_tokens // 2
+    kv_bytes = context_tokens * gpu_footprint.kv_bytes_per_token(model, 1, settings.kv_cache_dtype)
+    return gpu_footprint.weights_bytes(model, 1, settings.quantization) - embedding_bytes + kv_bytes
+
+
+def _planned_kv_tokens(model: Dimensions, settings: Settings, total_bytes: int) -> int:
+    limits = settings.max_num_seqs, settings.max_num_batched_tokens
+    taken_bytes = gpu_footprint.weights_bytes(model, 1, settings.quantization)
+    taken_bytes += gpu_footprint.overhead_bytes(model, 1, *limits, settings.quantization)
+    token_bytes = gpu_footprint.kv_bytes_per_token(model, 1, settings.kv_cache_dtype)
+    return int(DEFAULT_UTILIZATION * total_bytes - taken_bytes) // token_bytes
