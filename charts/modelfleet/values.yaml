@@ -59,6 +59,25 @@ prometheus:
   # Default: the operator scrapes the pods itself, which is quicker.
   url: ""
 
+# docs/monitoring.md explains these.
+monitoring:
+  # For the engines, the gateway and the operator. They need the Prometheus Operator's CRDs.
+  podMonitors:
+    enabled: false
+    interval: 15s
+    # What your Prometheus selects by, such as {release: kube-prometheus-stack}.
+    labels: {}
+  # A PrometheusRule, likewise.
+  alerts:
+    enabled: false
+    labels: {}
+    # Names of alerts to leave out.
+    disabled: []
+  # A ConfigMap, for the sidecar of Grafana's chart.
+  dashboard:
+    enabled: true
+    labels: {grafana_dashboard: "1"}
+
 crd:
   # The CRD is a template, so that `helm upgrade` updates it. `helm uninstall` leaves it.
   install: true

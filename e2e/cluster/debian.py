@@ -39,17 +39,31 @@ def install_system_programs() -> None:
 
 def containerd_directory() -> Path:
     """The folder of containerd, ctr and the shim. Installing the package would start a service."""
-    unpacked = cache_directory() / "tools" / "containerd"
+    return _unpacked("containerd")
+
+
+def promtool() -> Path:
+    """conda-forge's Prometheus comes without it, and only newer releases package it on its own."""
+    if installed := shutil.which("promtool"):
+        return Path(installed)
+    if shutil.which("apt-get") and not any((cache_directory() / "tools").glob("prom*/usr/bin/promtool")):
+        _update_package_lists()
+    is_own_package = shutil.which("apt-cache") and run(["apt-cache", "show", "promtool"], check=False).stdout
+    return _unpacked("promtool" if is_own_package else "prometheus") / "promtool"
+
+
+def _unpacked(package: str) -> Path:
+    unpacked = cache_directory() / "tools" / package
     with locked("system-packages"):
         if unpacked.exists():
             return unpacked / "usr" / "bin"
-        if not shutil.which("apt-get") and (installed := shutil.which("containerd")):
+        if not shutil.which("apt-get") and (installed := shutil.which(package)):
             return Path(installed).parent
-        _require_apt(["containerd"])
-        say(f"Unpacking the containerd package into {unpacked}")
+        _require_apt([package])
+        say(f"Unpacking the {package} package into {unpacked}")
         unpacked.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=unpacked.parent) as download:
-            run(["env", f"--chdir={download}", "apt-get", "download", "containerd"])
+            run(["env", f"--chdir={download}", "apt-get", "download", package])
             run(["dpkg-deb", "--extract", *Path(download).glob("*.deb"), Path(download, "files")])
             Path(download, "files").rename(unpacked)
         return unpacked / "usr" / "bin"

@@ -34,7 +34,6 @@ _PACKAGE_OF = {
     "kube-scheduler": "kubernetes-server",
     "kubectl": "kubernetes-client",
     "kubelet": "kubernetes-node",
-    "promtool": "prometheus",
 }
 
 

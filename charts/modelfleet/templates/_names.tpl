@@ -21,7 +21,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* What the operator reads: the values, with the tag settled. */}}
 {{- define "modelfleet.settings" -}}
-{{- $settings := omit (deepCopy .Values) "operator" "crd" "imagePullSecrets" }}
+{{- $settings := omit (deepCopy .Values) "operator" "monitoring" "crd" "imagePullSecrets" }}
 {{- $_ := set $settings.image "tag" (include "modelfleet.tag" .) }}
 {{- $_ := set $settings "releaseNamespace" .Release.Namespace }}
 {{- $_ = set $settings "gateway" (dict "url" (include "modelfleet.gatewayUrl" .)) }}

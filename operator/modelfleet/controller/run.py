@@ -15,11 +15,13 @@ import kopf
 from aiohttp import web
 from kopf._core.engines.peering import Identity
 from kubernetes.aio.config import ConfigException
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from modelfleet.controller import kinds
 from modelfleet.controller.cache import Cache
 from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube, connect, is_in_pod, own_namespace
 from modelfleet.controller.lease import Lease, LeaseLost
+from modelfleet.controller.metrics import ServiceMetrics
 from modelfleet.controller.monitor import Monitor
 from modelfleet.controller.queue import WorkQueue
 from modelfleet.controller.reconciler import Reconciler
@@ -38,15 +40,16 @@ class CannotRun(Exception):
 
 
 async def run_operator(settings: Settings, health_port: int | None) -> None:
-    queue = WorkQueue()
+    queue, metrics = WorkQueue(), CollectorRegistry()
+    ProcessCollector(registry=metrics)
     try:
         async with connect() as kube:
             await _check_access(kube, settings)
-            async with _health_server(queue, health_port):
+            async with _health_server(queue, metrics, health_port):
                 lease = Lease(kube, own_namespace(), _identity())
                 if await _wait_to_lead(lease):
                     try:
-                        await _operate(kube, settings, queue, lease)
+                        await _operate(kube, settings, queue, lease, metrics)
                     finally:
                         await lease.release()
     except ConfigException as error:
@@ -80,7 +83,9 @@ async def _wait_to_lead(lease: Lease) -> bool:
     return True
 
 
-async def _operate(kube: Kube, settings: Settings, queue: WorkQueue, lease: Lease) -> None:
+async def _operate(
+    kube: Kube, settings: Settings, queue: WorkQueue, lease: Lease, metrics: CollectorRegistry
+) -> None:
     scraper = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
     )
@@ -89,6 +94,7 @@ async def _operate(kube: Kube, settings: Settings, queue: WorkQueue, lease: Leas
         cache = Cache()
         watches = Watches(kube, settings.namespaces, cache, queue)
         await watches.fill()
+        metrics.register(ServiceMetrics(cache, settings))
         monitor = Monitor(scraper, queue.add, kube, settings)
         reconciler = Reconciler(kube, cache, monitor, settings, queue.add, lambda: lease.is_held)
         tasks += [group.create_task(queue.serve(reconciler.reconcile)) for _ in range(_WORKERS)]
@@ -131,13 +137,21 @@ async def _check_access(kube: Kube, settings: Settings) -> None:
 
 
 @asynccontextmanager
-async def _health_server(queue: WorkQueue, port: int | None) -> AsyncIterator[None]:
+async def _health_server(
+    queue: WorkQueue, metrics: CollectorRegistry, port: int | None
+) -> AsyncIterator[None]:
     async def health(_: web.Request) -> web.Response:
         if queue.longest_running_seconds() > _STUCK_SECONDS:
             return web.Response(status=500, text="a reconcile is stuck\n")
         return web.Response(text="ok\n")
 
+    async def export(_: web.Request) -> web.Response:
+        return web.Response(
+            body=generate_latest(metrics), headers={"Content-Type": "text/plain; version=0.0.4"}
+        )
+
     app = web.Application()
+    app.router.add_get("/metrics", export)
     app.router.add_get("/healthz", health)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from modelfleet.api.plan import Plan
 from modelfleet.api.spec import MAX_REPLICAS, Spec
 from modelfleet.scaling.demand import ScaleDecision, ScaleReason
 from modelfleet.scaling.history import History
@@ -10,10 +11,15 @@ from modelfleet.sizing.shape import Sizing
 _HOLDING = (ScaleReason.KNOWN, ScaleReason.UNKNOWN)
 
 
+def most_replicas(spec: Spec, plan: Plan) -> int:
+    given = spec.autoscaling
+    return given.max_replicas or min(MAX_REPLICAS, max(2 * plan.replicas, given.min_replicas or 0))
+
+
 def bounds(spec: Spec, sizing: Sizing) -> tuple[int, int]:
     """A bound that the user gave wins over a default on the other side."""
     given = spec.autoscaling
-    most = given.max_replicas or min(MAX_REPLICAS, max(2 * sizing.plan.replicas, given.min_replicas or 0))
+    most = most_replicas(spec, sizing.plan)
     fewest = min(sizing.mean_replicas, most) if given.min_replicas is None else given.min_replicas
     return fewest, most
 

@@ -1,0 +1,103 @@
+# A Prometheus rule file. The chart wraps it in a PrometheusRule; docs/monitoring.md has each remedy.
+groups:
+  - name: modelfleet
+    rules:
+      # The gateway's times include its own queue. The engine's stand in where it saw no stream.
+      - alert: ModelfleetSLOMissed
+        expr: |
+          (
+            histogram_quantile(0.99, sum by (namespace, inferenceservice, le) (rate(modelfleet_gateway_time_to_first_token_seconds_bucket[5m]))) > 0
+            or histogram_quantile(0.99, sum by (namespace, inferenceservice, le) (rate(vllm:time_to_first_token_seconds_bucket[5m]))) > 0
+          ) > max by (namespace, inferenceservice) (modelfleet_service_slo_ttft_seconds)
+        for: 10m
+        labels: {severity: warning, slo: ttft}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }}: the p99 first token takes {{ $value | humanizeDuration }}, over its SLO."
+          description: Run `modelfleet status` for the binding limit, and change the setting that it names.
+      - alert: ModelfleetSLOMissed
+        expr: |
+          (
+            histogram_quantile(0.99, sum by (namespace, inferenceservice, le) (rate(modelfleet_gateway_time_per_output_token_seconds_bucket[5m]))) > 0
+            or histogram_quantile(0.99, sum by (namespace, inferenceservice, le) (rate(vllm:inter_token_latency_seconds_bucket[5m]))) > 0
+          ) > max by (namespace, inferenceservice) (modelfleet_service_slo_tpot_seconds)
+        for: 10m
+        labels: {severity: warning, slo: tpot}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }}: the p99 time a token is {{ $value | humanizeDuration }}, over its SLO."
+          description: Lower engine.maxNumSeqs or engine.maxNumBatchedTokens; `modelfleet tune` finds how far.
+      # A request that times out has no first token, so the histograms above never see it.
+      - alert: ModelfleetSLOMissed
+        expr: |
+          sum by (namespace, inferenceservice) (rate(modelfleet_gateway_requests_total{inferenceservice!="", outcome=~".*timeout|queue_full"}[5m]))
+          / sum by (namespace, inferenceservice) (rate(modelfleet_gateway_requests_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning, slo: answered}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }}: {{ $value | humanizePercentage }} of requests time out or find the queue full."
+          description: Check that its replicas are ready, then raise autoscaling.maxReplicas or autoscaling.headroom.
+      - alert: ModelfleetKVPreemption
+        expr: sum by (namespace, inferenceservice) (rate(vllm:num_preemptions_total{inferenceservice!=""}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }} keeps preempting requests for lack of KV cache."
+          description: Raise engine.gpuMemoryUtilization, set engine.kvCacheDtype, or lower engine.maxNumSeqs.
+      - alert: ModelfleetPrefixHitRateCollapsed
+        expr: |
+          sum by (namespace, inferenceservice) (rate(vllm:prefix_cache_hits_total{inferenceservice!=""}[15m]))
+          / (sum by (namespace, inferenceservice) (rate(vllm:prefix_cache_queries_total[15m])) > 10)
+          < 0.5 * (
+            sum by (namespace, inferenceservice) (rate(vllm:prefix_cache_hits_total[6h] offset 30m))
+            / sum by (namespace, inferenceservice) (rate(vllm:prefix_cache_queries_total[6h] offset 30m)) > 0.2
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }}: the prefix hit rate fell to {{ $value | humanizePercentage }}, under half of its usual."
+          description: Look for a new time or id at the start of prompts, or for clients that bypass the gateway.
+      # DCGM's series name a pod, under `exported_` labels unless scraped with honorLabels. Without them, a
+      # service is idle when it generates no token.
+      - alert: ModelfleetGPUsIdle
+        expr: |
+          max by (namespace, inferenceservice) (modelfleet_service_gpus) > 0
+          and (
+            avg by (namespace, inferenceservice) (
+              label_replace(label_replace(avg_over_time(DCGM_FI_DEV_GPU_UTIL[10m]), "namespace", "$1", "exported_namespace", "(.+)"), "pod", "$1", "exported_pod", "(.+)")
+              * on (namespace, pod) group_left (inferenceservice) group by (namespace, pod, inferenceservice) (up{inferenceservice!=""})
+            )
+            or 100 * (sum by (namespace, inferenceservice) (rate(vllm:generation_tokens_total[10m])) > bool 0)
+          ) < 5
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }} has left {{ $value }} GPUs idle for an hour."
+          description: "Lower autoscaling.minReplicas (0 scales to zero) or autoscaling.headroom, or remove spec.replicas."
+      - alert: ModelfleetGPULost
+        expr: |
+          max_over_time(count by (Hostname) (group by (Hostname, UUID) (DCGM_FI_DEV_GPU_TEMP))[6h:1m])
+          - count by (Hostname) (group by (Hostname, UUID) (DCGM_FI_DEV_GPU_TEMP)) > 0
+        for: 5m
+        labels: {severity: critical, cause: missing}
+        annotations:
+          summary: "{{ $labels.Hostname }} reports {{ $value }} fewer GPUs than it did."
+          description: Drain the node so that its replicas move, then reboot or replace it.
+      # Xid 79: the GPU has fallen off the bus.
+      - alert: ModelfleetGPULost
+        expr: group by (Hostname, UUID) (DCGM_FI_DEV_XID_ERRORS == 79)
+        labels: {severity: critical, cause: xid}
+        annotations:
+          summary: "{{ $labels.UUID }} on {{ $labels.Hostname }} has fallen off the bus."
+          description: Drain the node so that its replicas move, then reboot or replace it.
+      - alert: ModelfleetStuckAtMaximum
+        expr: |
+          max by (namespace, inferenceservice) (modelfleet_service_desired_replicas)
+          >= max by (namespace, inferenceservice) (modelfleet_service_max_replicas)
+          and (
+            sum by (namespace, inferenceservice) (avg_over_time(modelfleet_gateway_held_requests[5m])) >= 1
+            or sum by (namespace, inferenceservice) (avg_over_time(vllm:num_requests_waiting[5m])) >= 1
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }} is at its maximum of {{ $value }} replicas, and requests still wait."
+          description: Raise autoscaling.maxReplicas, or get more from each replica with `modelfleet tune`.

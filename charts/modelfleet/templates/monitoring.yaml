@@ -1,0 +1,99 @@
+{{- $monitoring := .Values.monitoring }}
+{{- $prefix := .Release.Name | trunc 53 | trimSuffix "-" }}
+{{- $labels := dict "app.kubernetes.io/name" "modelfleet" "app.kubernetes.io/instance" .Release.Name "app.kubernetes.io/managed-by" .Release.Service }}
+{{- define "modelfleet.monitoringLabels" }}
+{{- /* `--set` makes a number of 1, and a label must be text. */}}
+{{- range $key, $value := . }}
+{{ $key | quote }}: {{ $value | toString | quote }}
+{{- end }}
+{{- end }}
+
+{{- if $monitoring.podMonitors.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ $prefix }}-engines
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "modelfleet.monitoringLabels" (merge (dict) $monitoring.podMonitors.labels $labels) | indent 4 }}
+spec:
+  namespaceSelector:
+    {{- with .Values.namespaces }}
+    matchNames: {{ toJson . }}
+    {{- else }}
+    any: true
+    {{- end }}
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: engine
+    matchExpressions:
+      - {key: modelfleet.dev/service, operator: Exists}
+  podMetricsEndpoints:
+    - port: http
+      interval: {{ $monitoring.podMonitors.interval | quote }}
+      relabelings:
+        # The annotation has the service's whole name, which may be too long for the label.
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_annotation_modelfleet_dev_service_name]
+          targetLabel: inferenceservice
+{{- range $component, $port := dict "gateway" "admin" "operator" "health" }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ $prefix }}-{{ $component }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "modelfleet.monitoringLabels" (merge (dict) $monitoring.podMonitors.labels $labels) | indent 4 }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: modelfleet
+      app.kubernetes.io/instance: {{ $.Release.Name | quote }}
+      app.kubernetes.io/component: {{ $component }}
+  podMetricsEndpoints:
+    - port: {{ $port }}
+      interval: {{ $monitoring.podMonitors.interval | quote }}
+      # `namespace` is each service's, not this pod's.
+      honorLabels: true
+{{- end }}
+{{- end }}
+
+{{- if $monitoring.alerts.enabled }}
+{{- $group := first (.Files.Get "files/alerts.yaml" | fromYaml).groups }}
+{{- $rules := list }}
+{{- $known := list }}
+{{- range $group.rules }}
+{{- $known = append $known .alert }}
+{{- if not (has .alert $monitoring.alerts.disabled) }}
+{{- $rules = append $rules . }}
+{{- end }}
+{{- end }}
+{{- range $monitoring.alerts.disabled }}
+{{- if not (has . $known) }}
+{{- fail (printf "monitoring.alerts.disabled: there is no alert %s. They are: %s" . (uniq $known | join ", ")) }}
+{{- end }}
+{{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ $prefix }}-alerts
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "modelfleet.monitoringLabels" (merge (dict) $monitoring.alerts.labels $labels) | indent 4 }}
+spec:
+  groups:
+    - name: {{ $group.name }}
+      rules: {{- toYaml $rules | nindent 8 }}
+{{- end }}
+
+{{- if $monitoring.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $prefix }}-dashboard
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "modelfleet.monitoringLabels" (merge (dict) $monitoring.dashboard.labels $labels) | indent 4 }}
+data:
+  modelfleet.json: | {{- .Files.Get "files/dashboard.json" | nindent 4 }}
+{{- end }}
