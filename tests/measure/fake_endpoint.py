@@ -1,6 +1,7 @@
 """A stand-in OpenAI server on loopback, for the faults and timings that a real engine can't give on cue."""
 
 import asyncio
+import json
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -46,3 +47,25 @@ async def modelfleet(*arguments, **options):
     out, err = await process.communicate()
     assert b"Traceback" not in err, err.decode()
     return process.returncode, out.decode(), err.decode()
+
+
+async def stream(request, body, first_seconds=0, gap_seconds=0, *, ends=True):
+    """A word is a token, and the chat template costs 5."""
+
+    async def event(**fields):
+        await response.write(f"data: {json.dumps(fields)}\r\n\r\n".encode())
+
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    await event(choices=[{"delta": {"role": "assistant", "content": ""}}])
+    count = body.get("max_tokens") or body["max_completion_tokens"]
+    for index in range(count):
+        await asyncio.sleep(gap_seconds if index else first_seconds)
+        await event(choices=[{"delta": {"content": "word "}}])
+    if ends:
+        await event(choices=[{"delta": {}, "finish_reason": "length"}])
+        if "stream_options" in body:
+            prompt = 5 + len(body["messages"][-1]["content"].split())
+            await event(choices=[], usage={"prompt_tokens": prompt, "completion_tokens": count})
+        await response.write(b"data: [DONE]\n\n")
+    return response

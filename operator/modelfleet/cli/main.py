@@ -2,16 +2,22 @@
 
 import typer
 
+from modelfleet.cli.bench import bench
 from modelfleet.cli.eval import evaluate
 from modelfleet.cli.gate import gate
 from modelfleet.cli.gateway import gateway
 from modelfleet.cli.inspect import inspect
 from modelfleet.cli.operator import crd, operator
 from modelfleet.cli.plan import plan, render
+from modelfleet.cli.status import status
+from modelfleet.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(plan)
 app.command()(render)
+app.command()(status)
+app.command()(bench)
+app.command()(tune)
 app.command("eval")(evaluate)
 app.command()(crd)
 app.command()(operator)

@@ -25,6 +25,7 @@ UrlOption = Annotated[
 ]
 ModelOption = Annotated[str | None, typer.Option(help="Default: the endpoint's only model.")]
 ApiKeyOption = Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", help="Sent as a bearer token.")]
+NamespaceOption = Annotated[str | None, typer.Option("--namespace", "-n", help="Default: the context's.")]
 OutputOption = Annotated[Output, typer.Option("--output", "-o", help="Tables, or JSON.")]
 
 _PIPE_COLUMNS = 160
@@ -43,6 +44,25 @@ def faults_explained() -> Iterator[None]:
         yield
     except MeasureError as error:
         sys.exit(f"modelfleet: {printable(str(error))}")
+
+
+@contextmanager
+def on_signals(act: Callable[[], object]) -> Iterator[None]:
+    """Inside an event loop: Ctrl-C, a kill or a closed terminal calls `act`, and ends nothing."""
+    import asyncio
+    import signal
+
+    loop = asyncio.get_running_loop()
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.getsignal(number) for number in numbers}
+    for number in numbers:
+        if not (number.name == "SIGHUP" and before[number] == signal.SIG_IGN):  # nohup
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(act))
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def printable(text: str) -> str:

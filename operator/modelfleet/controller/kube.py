@@ -103,6 +103,28 @@ class Kube:
             if error.status != 404:
                 raise
 
+    @asynccontextmanager
+    async def websocket(
+        self, path: str, query: dict[str, str], protocol: str
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        _, url, headers, *_ = await self._client.param_serialize(
+            "GET", path, query_params=list(query.items()), auth_settings=["BearerToken"]
+        )
+        settings = self._client.configuration
+        # Its own session, as the client's holds only a few connections at once.
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS), trust_env=True) as session,
+            session.ws_connect(
+                url,
+                protocols=[protocol],
+                headers=headers,
+                ssl=self._client.rest_client.ssl_context,
+                server_hostname=settings.tls_server_name,
+                proxy=settings.proxy,
+            ) as socket,
+        ):
+            yield socket
+
     async def _call(
         self,
         method: str,

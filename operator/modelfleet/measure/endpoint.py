@@ -44,7 +44,7 @@ class Endpoint:
     def session(self) -> aiohttp.ClientSession:
         """With no cap on connections or time: a cap would be measured as the server's own queue."""
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),

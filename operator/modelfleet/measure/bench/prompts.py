@@ -1,0 +1,79 @@
+"""Prompts: made up to a length, or read from the user's file."""
+
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelfleet.measure.bench.workload import Planned, Prompt
+from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.eval.cases import read_max_tokens, read_messages
+from modelfleet.measure.rows import parse_rows, read_text
+from modelfleet.measure.traces import PREFIX_BLOCK_TOKENS
+
+# Common, and all of one length, so that each costs the same with nearly any tokenizer.
+_WORDS = re.findall(
+    r"\w+",
+    "area back ball bank base bird blue boat body book call card care case city cold cost dark data deep "
+    "door east easy face fact farm fast find fire fish food form free full game gold good half hand hard "
+    "head help high home hope hour idea kind king land last late life line list long look love main make "
+    "mind name near next note open page park part past plan play rain read real rest road rock room rule "
+    "safe ship show side size snow song star step team test time town tree true turn type unit view walk "
+    "wall week west wind word",
+)
+_FIELDS = dict.fromkeys(["prompt", "question", "input", "messages", "text"], "prompt") | {
+    "system": "system",
+    "maxtokens": "max_tokens",
+}
+
+
+def words(count: int, seed: str) -> str:
+    return " ".join(random.Random(seed).choices(_WORDS, k=count))
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Writes prompts that the server counts at the length asked for, its chat template included."""
+
+    salt: str
+    """New for each run, or a second run would be answered from the first one's prefix cache."""
+    template_tokens: float = 0
+    tokens_per_word: float = 1
+    prefix_tokens: int = 0
+
+    def messages(self, planned: Planned, name: str) -> list[dict[str, str]]:
+        shared = round(self.prefix_tokens / self.tokens_per_word)
+        if planned.own:
+            first, *rest = planned.own.messages
+            prefix = words(shared, f"{self.salt} prefix {planned.prefix}")
+            return [first | {"content": f"{prefix} {first['content']}".strip()}, *rest]
+        total = max(1, round((planned.prompt_tokens - self.template_tokens) / self.tokens_per_word))
+        if planned.blocks:
+            size = round(PREFIX_BLOCK_TOKENS / self.tokens_per_word)
+            blocks = " ".join(words(size, f"{self.salt} block {block}") for block in planned.blocks).split()
+            rest_of_it = words(total - len(blocks), f"{self.salt} {name}").split()
+            return [{"role": "user", "content": " ".join((blocks + rest_of_it)[:total])}]
+        shared = min(shared, total - 1)
+        prefix = words(shared, f"{self.salt} prefix {planned.prefix}")
+        return [
+            {"role": "user", "content": f"{prefix} {words(total - shared, f'{self.salt} {name}')}".strip()}
+        ]
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """A `.txt` file has one a line; any other is JSON Lines or CSV with a `prompt`."""
+    place = ""
+    try:
+        text, prompts = read_text(path), []
+        if path.suffix.lower() == ".txt":
+            prompts = [Prompt(read_messages(line)) for line in text.split("\n") if line.strip()]
+        else:
+            for row in parse_rows(text, _FIELDS.get, ("prompt",)):
+                place = f"{row.place}: "
+                messages = read_messages(row.fields.get("prompt"), row.fields.get("system"))
+                prompts.append(Prompt(messages, read_max_tokens(row.fields)))
+    except MeasureError as error:
+        raise MeasureError(f"{path}: {place}{error}") from None
+    if not prompts:
+        raise MeasureError(f"{path}: holds no prompts")
+    return prompts

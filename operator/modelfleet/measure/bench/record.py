@@ -1,0 +1,137 @@
+"""A run's record. Users store these, so fields are only added. What is unknown is null."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from modelfleet.api.base import Json, Record, describe_errors
+from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.limit import LimitName
+from modelfleet.measure.rows import read_text
+from modelfleet.measure.wording import number_text, seconds_text
+
+
+class Setup(Record):
+    model: str | None = None
+    revision: str | None = None
+    precision: str | None = None
+    engine: str | None = None
+    hardware: str | None = None
+    replicas: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    prefix_caching: bool | None = None
+    kv_cache_tokens: int | None = None
+
+    def over(self, other: "Setup") -> "Setup":
+        return other.model_copy(update=self.model_dump(exclude_none=True))
+
+
+class Load(Record):
+    concurrency: int | None = None
+    rate: float | None = None
+    trace: str | None = None
+    rate_scale: float | None = None
+    requests: int
+    prompt_tokens: str | None = None
+    output_tokens: str | None = None
+    prompts: str | None = None
+    prefix_tokens: int = 0
+    prefixes: int = 1
+    warmup: int = 0
+    timeout_seconds: float
+    api: Literal["chat", "completions"]
+    extra_body: Json = Field({})
+    seed: int = 0
+
+    def __str__(self) -> str:
+        if self.trace:
+            return f"trace {self.trace} at {self.rate_scale:g}x"
+        return (
+            f"concurrency {self.concurrency}" if self.concurrency else f"{number_text(self.rate)} requests/s"
+        )
+
+
+class Spread(Record):
+    mean: float
+    p50: float
+    p95: float
+    p99: float
+
+
+class Objective(Record):
+    ttft_seconds: float | None = None
+    tpot_seconds: float | None = None
+
+    @property
+    def is_set(self) -> bool:
+        return (self.ttft_seconds, self.tpot_seconds) != (None, None)
+
+    def over(self, other: "Objective") -> "Objective":
+        return other.model_copy(update=self.model_dump(exclude_none=True))
+
+    def __str__(self) -> str:
+        limits = {"first token": self.ttft_seconds, "each later token": self.tpot_seconds}
+        return ", ".join(f"{what} in {seconds_text(s)}" for what, s in limits.items() if s is not None)
+
+
+class BenchRecord(Record):
+    version: Literal[1] = 1
+    started_at: str
+    url: str
+    served_model: str
+    setup: Setup
+    workload: Load
+    timing_includes: str
+    upper_bound: bool
+    """The server was saturated: the throughput is a ceiling, and no guide to what users would get."""
+    interrupted: bool = False
+    duration_seconds: float
+    completed: int
+    errors: int
+    timeouts: int
+    cancelled: int
+    failures: dict[str, int] = Field({})
+    """The commonest messages, and their counts."""
+    requests_per_second: float
+    output_tokens_per_second: float
+    total_tokens_per_second: float | None = None
+    output_tokens_per_second_per_user: float | None = None
+    mean_prompt_tokens: float | None = None
+    mean_output_tokens: float | None = None
+    ttft_seconds: Spread | None = None
+    tpot_seconds: Spread | None = None
+    """Of each request's mean."""
+    inter_token_seconds: Spread | None = None
+    """Of every gap between two pieces of output."""
+    end_to_end_seconds: Spread | None = None
+    slo: Objective | None = None
+    within_slo: float | None = None
+    peak_kv_utilization: float | None = None
+    peak_memory_bytes: int | None = None
+    prefix_hit_rate: float | None = None
+    binding_limit: LimitName | None = None
+    binding_limit_evidence: str | None = None
+    binding_limit_remedy: str | None = None
+    warnings: list[str] = Field([])
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", by_alias=True)
+
+
+def read_record(path: Path) -> BenchRecord:
+    try:
+        document = json.loads(read_text(path))
+        if not isinstance(document, dict) or "version" not in document:
+            raise MeasureError("is not a record. Make one with: modelfleet bench --save FILE")
+        if document["version"] != 1:
+            raise MeasureError(f"has version {document['version']}, and this modelfleet reads 1. Upgrade it.")
+        return BenchRecord.model_validate(document)
+    except ValidationError as error:
+        raise MeasureError(f"{path}: is not a bench record: {describe_errors(error, '')[:300]}") from None
+    except ValueError as error:
+        raise MeasureError(f"{path}: is not JSON: {error}") from None
+    except MeasureError as error:
+        raise MeasureError(f"{path}: {error}") from None

@@ -1,0 +1,126 @@
+"""A service and its pods, as a user with a kubeconfig reaches them."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+from kubernetes.aio import config
+from pydantic import ValidationError
+
+from modelfleet.api.base import Json, describe_errors
+from modelfleet.api.identity import ServiceKey
+from modelfleet.api.spec import Spec
+from modelfleet.api.status import Status
+from modelfleet.api.units import duration_seconds
+from modelfleet.controller import kinds
+from modelfleet.controller.kube import ApiError, Kube, connect
+from modelfleet.manifests.names import COMPONENT_LABEL, SERVICE_LABEL, label_value
+from modelfleet.measure.bench.record import Objective, Setup
+from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.tunnel import tunnel_to
+from modelfleet.runtimes.base import PORT
+from modelfleet.runtimes.registry import RUNTIMES
+
+
+@dataclass(frozen=True)
+class Live:
+    resource: Json
+
+    @property
+    def key(self) -> ServiceKey:
+        return ServiceKey(self.resource["metadata"]["namespace"], self.resource["metadata"]["name"])
+
+    @property
+    def spec(self) -> Spec:
+        try:
+            return Spec.model_validate(self.resource["spec"])
+        except ValidationError as error:
+            raise MeasureError(
+                f"{self.key}: {describe_errors(error, 'spec')}. Upgrade this command."
+            ) from None
+
+    @property
+    def status(self) -> Status:
+        return Status.model_validate(self.resource.get("status", {}))
+
+    @property
+    def on_cpu(self) -> bool:
+        return "cpu" in self.resource["spec"].get("hardware", {})
+
+    @property
+    def slo(self) -> Objective:
+        given = {name: duration_seconds(text) for name, text in self.resource["spec"].get("slo", {}).items()}
+        return Objective(ttft_seconds=given.get("ttft"), tpot_seconds=given.get("tpot"))
+
+    @property
+    def metrics_path(self) -> str:
+        runtime = RUNTIMES.get(plan.runtime) if (plan := self.status.plan) else None
+        return (runtime and runtime.metrics_path) or "/metrics"
+
+    @property
+    def setup(self) -> Setup:
+        spec, status = self.spec, self.status
+        if (plan := status.plan) is None:
+            return Setup(model=spec.model)
+        cpu = spec.hardware.cpu
+        return Setup(
+            model=spec.model,
+            revision=status.model_revision,
+            precision=None if plan.runtime == "bundled" else spec.engine.quantization or "the checkpoint's",
+            engine=f"{plan.runtime} ({status.image})",
+            hardware=f"{cpu.cores or 1:g} CPU cores" if cpu else f"{plan.gpus_per_replica} x {plan.gpu}",
+            replicas=status.ready_replicas,
+            max_num_seqs=plan.max_num_seqs,
+            max_num_batched_tokens=plan.max_num_batched_tokens,
+        )
+
+
+@asynccontextmanager
+async def logged_in() -> AsyncIterator[Kube]:
+    try:
+        async with connect() as kube:
+            yield kube
+    except config.ConfigException as error:
+        raise MeasureError(f"no cluster to log in to ({error}). Set KUBECONFIG.") from None
+    except ApiError as error:
+        hint = " Is modelfleet installed in this cluster?" if error.status == 404 else ""
+        raise MeasureError(f"the API server refused: {str(error).strip()}.{hint}") from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise MeasureError(f"the API server does not answer: {str(error) or 'timed out'}") from None
+
+
+def context_namespace() -> str:
+    try:
+        return str(config.list_kube_config_contexts()[1]["context"].get("namespace") or "default")
+    except config.ConfigException:
+        return "default"  # In a pod, which has no kubeconfig.
+
+
+async def find_service(kube: Kube, name: str, namespace: str | None) -> Live:
+    """`name` may be `namespace/name`."""
+    namespace, _, name = name.rpartition("/") if "/" in name else (namespace, "", name)
+    namespace = namespace or context_namespace()
+    if not name or (resource := await kube.get(kinds.INFERENCE_SERVICES, namespace, name)) is None:
+        raise MeasureError(f"there is no InferenceService {name} in {namespace}. See: kubectl get mfs -A")
+    return Live(resource)
+
+
+def is_ready(pod: Json) -> bool:
+    conditions = pod.get("status", {}).get("conditions", [])
+    is_up = any((one["type"], one["status"]) == ("Ready", "True") for one in conditions)
+    return is_up and "deletionTimestamp" not in pod["metadata"]
+
+
+async def engine_pods(kube: Kube, key: ServiceKey) -> list[Json]:
+    selector = f"{SERVICE_LABEL}={label_value(key.name)},{COMPONENT_LABEL}=engine"
+    return await kube.list(kinds.PODS, key.namespace, labelSelector=selector)
+
+
+@asynccontextmanager
+async def engine_metrics(kube: Kube, service: Live) -> AsyncIterator[list[str]]:
+    """An address for each ready replica's metrics."""
+    async with AsyncExitStack() as stack:
+        pods = filter(is_ready, await engine_pods(kube, service.key))
+        tunnels = [await stack.enter_async_context(tunnel_to(kube, pod, PORT)) for pod in pods]
+        yield [tunnel.url + service.metrics_path for tunnel in tunnels]

@@ -1,0 +1,102 @@
+"""The fleet's metrics with no Prometheus: every pod is watched for a few seconds, through port-forwards."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime
+
+import aiohttp
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import ServiceKey
+from modelfleet.controller import kinds
+from modelfleet.controller.kube import ApiError, Kube
+from modelfleet.manifests.names import COMPONENT_LABEL
+from modelfleet.measure.cluster import is_ready
+from modelfleet.measure.readings import Reading
+from modelfleet.measure.sampler import Sampler
+from modelfleet.measure.status.inventory import CHART, Inventory
+from modelfleet.measure.status.numbers import COUNTERS, Observed
+from modelfleet.measure.tunnel import Tunnel, tunnel_to
+from modelfleet.runtimes.base import PORT
+
+_GATEWAY = f"{CHART},{COMPONENT_LABEL}=gateway"
+_GATEWAY_PORT = 9090
+# As NVIDIA's GPU Operator labels the exporter, and as its own chart does.
+_DCGM = ("app=nvidia-dcgm-exporter", "app.kubernetes.io/name=dcgm-exporter")
+_DCGM_PORT = 9400
+_SAMPLES = 8
+
+Watched = tuple[Json, Tunnel, str]
+
+
+async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[ServiceKey, Observed]:
+    ready = {s.key: [pod for pod in fleet.pods[s.key] if is_ready(pod)] for s in fleet.services}
+    on_gpus = [pod for s in fleet.services if not s.on_cpu for pod in ready[s.key]]
+    nodes = {pod["spec"].get("nodeName") for pod in on_gpus}
+    gateway_pods = await _find(kube, fleet, "gateway", [_GATEWAY])
+    exporter_pods = await _find(kube, fleet, "DCGM exporter", _DCGM) if nodes else []
+
+    async with AsyncExitStack() as stack:
+
+        async def reach(pods: Sequence[Json], port: int, path: str = "/metrics") -> list[Watched]:
+            tunnels = [await stack.enter_async_context(tunnel_to(kube, pod, port)) for pod in pods]
+            return [(pod, tunnel, tunnel.url + path) for pod, tunnel in zip(pods, tunnels, strict=True)]
+
+        engines = {s.key: await reach(ready[s.key], PORT, s.metrics_path) for s in fleet.services}
+        gateways = await reach(gateway_pods, _GATEWAY_PORT)
+        exporters = await reach([p for p in exporter_pods if p["spec"].get("nodeName") in nodes], _DCGM_PORT)
+        watched = [*(one for group in engines.values() for one in group), *gateways, *exporters]
+        session = await stack.enter_async_context(
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        )
+        sampler = Sampler(session, [url for *_, url in watched], COUNTERS)
+        async with sampler.sampling(seconds / _SAMPLES):
+            await asyncio.sleep(seconds if watched else 0)
+
+    read = {url: found for *_, url in watched if (found := sampler.reading(url))}
+    if silent := [(pod, tunnel) for pod, tunnel, url in watched if url not in read]:
+        pod, tunnel = silent[0]
+        cause = f"{pod['metadata']['name']}: {tunnel.fault or 'It exports none that are known.'}"
+        fleet.notes.append(f"{len(silent)} of {len(watched)} pods gave no metrics. {cause}")
+
+    def readings(group: Sequence[Watched]) -> list[Reading]:
+        return [read[url] for *_, url in group if url in read]
+
+    return {
+        key: Observed(
+            seconds,
+            engines=readings(group),
+            gateways=[
+                one.only(namespace=key.namespace, inferenceservice=key.name) for one in readings(gateways)
+            ],
+            gpus=[
+                one.only(namespace=key.namespace, pod=pod["metadata"]["name"])
+                for one in readings(exporters)
+                for pod in fleet.pods[key]
+            ],
+            engine_ages_seconds=[_age_seconds(pod) for pod, _, url in group if url in read],
+        )
+        for key, group in engines.items()
+    }
+
+
+async def _find(kube: Kube, fleet: Inventory, what: str, selectors: Sequence[str]) -> list[Json]:
+    try:
+        found = [pod for text in selectors for pod in await kube.list(kinds.PODS, labelSelector=text)]
+    except ApiError as error:
+        fleet.notes.append(f"The {what}'s pods can't be listed (HTTP {error.status}). Try --prometheus.")
+        return []
+    pods = {pod["metadata"]["uid"]: pod for pod in found if is_ready(pod)}
+    if not pods:
+        fleet.notes.append(f"No {what} pod is ready, so its figures are unknown.")
+    return list(pods.values())
+
+
+def _age_seconds(pod: Json) -> float:
+    """Of the engine's process, whose counters start with it."""
+    states = [one["state"] for one in pod["status"].get("containerStatuses", []) if one["name"] == "engine"]
+    started = next((state.get("running", {}).get("startedAt") for state in states), None)
+    return (
+        datetime.now(UTC) - datetime.fromisoformat(started or pod["metadata"]["creationTimestamp"])
+    ).total_seconds()

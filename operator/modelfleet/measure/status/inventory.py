@@ -1,0 +1,64 @@
+"""What the API server says of the fleet: its services, their pods, and the chart's prices."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import yaml
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import ServiceKey
+from modelfleet.controller import kinds
+from modelfleet.controller.cache import service_of
+from modelfleet.controller.kinds import Kind
+from modelfleet.controller.kube import ApiError, Kube
+from modelfleet.manifests.names import COMPONENT_LABEL, SERVICE_LABEL
+from modelfleet.measure.cluster import Live, find_service
+from modelfleet.measure.errors import MeasureError
+from modelfleet.settings import Settings
+
+CHART = "app.kubernetes.io/name=modelfleet"
+_CONFIG_MAPS = Kind("", "v1", "configmaps")
+
+
+@dataclass
+class Inventory:
+    services: list[Live]
+    pods: dict[ServiceKey, list[Json]]
+    """Engines only."""
+    revisions: dict[ServiceKey, list[Json]]
+    notes: list[str] = field(default_factory=list)
+    """Why something is unknown."""
+
+
+async def take_inventory(kube: Kube, namespace: str | None, name: str | None) -> Inventory:
+    """With neither, every namespace."""
+    if name:
+        services = [await find_service(kube, name, namespace)]
+        namespace = services[0].key.namespace
+    else:
+        try:
+            services = [Live(found) for found in await kube.list(kinds.INFERENCE_SERVICES, namespace)]
+        except ApiError as error:
+            if error.status != 403 or namespace:
+                raise
+            raise MeasureError("you may not list every namespace. Name one with --namespace.") from None
+
+    async def children(kind: Kind) -> dict[ServiceKey, list[Json]]:
+        found = defaultdict(list)
+        async for child in kube.each(
+            kind, namespace, labelSelector=f"{SERVICE_LABEL},{COMPONENT_LABEL}=engine"
+        ):
+            found[service_of(kind, child["metadata"])].append(child)
+        return found
+
+    return Inventory(services, *await asyncio.gather(children(kinds.PODS), children(kinds.REVISIONS)))
+
+
+async def installed_settings(kube: Kube) -> Settings | None:
+    """The chart's values, where the user may read them."""
+    with suppress(ApiError, ValueError, LookupError, yaml.YAMLError):
+        found = await kube.list(_CONFIG_MAPS, labelSelector=f"{CHART},{COMPONENT_LABEL}=operator")
+        return Settings.model_validate(yaml.safe_load(found[0]["data"]["values.yaml"]))
+    return None

@@ -1,0 +1,1 @@
+"""Sweeps the batch limits on a scratch copy of a service."""

@@ -1,0 +1,78 @@
+"""The objects of a scratch copy."""
+
+from collections.abc import Sequence
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import API_VERSION, GROUP, KIND
+from modelfleet.api.plan import Plan
+from modelfleet.api.source import HubSource
+from modelfleet.manifests.names import label_value
+from modelfleet.measure.cluster import Live
+from modelfleet.measure.tune.knee import Limits
+
+SCRATCH_LABEL = f"{GROUP}/scratch-of"
+LEASE_SECONDS = 600
+
+
+def scratch_service(live: Live, plan: Plan, name: str, limits: Limits, services: Sequence[Json]) -> Json:
+    """One replica of what runs now: the same commit, image, card and context."""
+    given, status = live.resource["spec"], live.status
+    spec = {
+        key: value for key, value in given.items() if key not in ("autoscaling", "qualityGate", "rollout")
+    }
+    pinned = {"image": status.image, "maxModelLen": plan.max_model_len}
+    spec |= {
+        "replicas": 1,
+        "runtime": plan.runtime,
+        "engine": given.get("engine", {}) | {k: v for k, v in pinned.items() if v} | limits.to_json(),
+    }
+    if isinstance(live.spec.source, HubSource) and status.model_revision:
+        spec["revision"] = status.model_revision
+    if plan.gpu:
+        spec["hardware"] = {"gpus": [plan.gpu], "gpusPerReplica": plan.gpus_per_replica}
+    if "pod" in given:
+        spec["pod"] = _harmless(given["pod"], services)
+    return {"apiVersion": API_VERSION, "kind": KIND, "metadata": _metadata(live, name), "spec": spec}
+
+
+def _harmless(pod: Json, services: Sequence[Json]) -> Json:
+    """So that it evicts no other pod, and no Service of the user's sends it live traffic."""
+    labels = pod.get("labels", {})
+    selectors = [service["spec"].get("selector") or {} for service in services]
+    selected = {
+        key for selector in selectors for key in selector.keys() & labels if selector[key] == labels[key]
+    }
+    kept = {key: value for key, value in labels.items() if key not in selected}
+    return {key: value for key, value in pod.items() if key != "priorityClassName"} | {"labels": kept}
+
+
+def lease_job(live: Live, name: str) -> Json:
+    """The copy's owner, for when this process is killed outright or its laptop shuts.
+
+    It runs no pod and completes at once. Kubernetes deletes it, and so the copy, when its time to live
+    is no longer extended.
+    """
+    container = {
+        "name": "never-runs",
+        "image": live.status.image,
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    pod = {
+        "restartPolicy": "Never",
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [container],
+    }
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": _metadata(live, name),
+        "spec": {"completions": 0, "ttlSecondsAfterFinished": LEASE_SECONDS, "template": {"spec": pod}},
+    }
+
+
+def _metadata(live: Live, name: str) -> Json:
+    return {
+        "name": name,
+        "namespace": live.key.namespace,
+        "labels": {SCRATCH_LABEL: label_value(live.key.name)},
+    }

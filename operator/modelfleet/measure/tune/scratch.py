@@ -1,0 +1,126 @@
+"""A scratch copy of a service: made, set to each pair of limits, and always removed."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import ServiceKey
+from modelfleet.api.plan import Plan
+from modelfleet.controller import kinds
+from modelfleet.controller.kube import ApiError, Kube
+from modelfleet.manifests.names import child_name
+from modelfleet.measure.bench.run import Target
+from modelfleet.measure.cluster import Live, engine_pods, is_ready
+from modelfleet.measure.endpoint import Endpoint, list_models
+from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.tune.copy import LEASE_SECONDS, lease_job, scratch_service
+from modelfleet.measure.tune.knee import Limits
+from modelfleet.measure.tunnel import tunnel_to
+from modelfleet.runtimes.base import PORT
+
+_POLL_SECONDS = 1
+_RENEW_SECONDS = 60
+_REMOVAL_DELAYS_SECONDS = (0, 1, 3, 9)
+_BLIPS = (aiohttp.ClientError, TimeoutError)
+
+
+class Scratch:
+    def __init__(self, kube: Kube, live: Live, plan: Plan, tell: Callable[[str], None]) -> None:
+        self._kube = kube
+        self._live = live
+        self._plan = plan
+        self._tell = tell
+        self.key = ServiceKey(live.key.namespace, child_name(live.key.name, f"tune-{secrets.token_hex(3)}"))
+
+    @asynccontextmanager
+    async def existing(self, limits: Limits) -> AsyncIterator[None]:
+        services = await self._kube.list(kinds.SERVICES, self.key.namespace)
+        body = scratch_service(self._live, self._plan, self.key.name, limits, services)
+        renewing = asyncio.create_task(self._keep_renewing())
+        # Shielded, as a write that is cut short may still land, and would land after the removal.
+        creating = asyncio.create_task(self._create(body))
+        try:
+            await asyncio.shield(creating)
+            yield
+        finally:
+            renewing.cancel()
+            removing = asyncio.create_task(self._remove_after(creating))
+            while not removing.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.shield(removing)
+
+    @asynccontextmanager
+    async def serving(self, limits: Limits, start_seconds: float) -> AsyncIterator[Target]:
+        """Raises MeasureError where it does not start with these limits."""
+        await self._kube.merge(kinds.INFERENCE_SERVICES, *self.key, {"spec": {"engine": limits.to_json()}})
+        copy, pod = await self._started(start_seconds)
+        async with tunnel_to(self._kube, pod, PORT) as tunnel:
+            endpoint = Endpoint(f"{tunnel.url}/v1", self.key.name)
+            try:
+                await list_models(endpoint)
+            except MeasureError as error:
+                raise MeasureError(tunnel.fault or str(error)) from None
+            yield Target(endpoint, [tunnel.url + copy.metrics_path], copy.setup, copy.on_cpu, is_tunnel=True)
+
+    async def _create(self, body: Json) -> None:
+        try:
+            await self._kube.create(kinds.JOBS, lease_job(self._live, self.key.name))
+        except ApiError as error:
+            self._tell(
+                f"If this command is killed outright, the copy will stay. Its Job was refused: {error}"
+            )
+        else:
+            job = await self._kube.get(kinds.JOBS, *self.key)
+            owner = {"apiVersion": "batch/v1", "kind": "Job", "name": self.key.name}
+            body["metadata"]["ownerReferences"] = [owner | {"uid": job["metadata"]["uid"]}] if job else []
+        await self._kube.create(kinds.INFERENCE_SERVICES, body)
+        self._tell(f"Made the scratch copy {self.key}.")
+
+    async def _keep_renewing(self) -> None:
+        started = time.time()
+        while True:
+            await asyncio.sleep(_RENEW_SECONDS)
+            patch = {"spec": {"ttlSecondsAfterFinished": int(time.time() - started) + LEASE_SECONDS}}
+            with suppress(ApiError, *_BLIPS):
+                await self._kube.merge(kinds.JOBS, *self.key, patch)
+
+    async def _remove_after(self, creating: asyncio.Task[None]) -> None:
+        await asyncio.wait([creating])
+        for delay in _REMOVAL_DELAYS_SECONDS:
+            await asyncio.sleep(delay)
+            with suppress(ApiError, *_BLIPS):
+                if copy := await self._kube.get(kinds.INFERENCE_SERVICES, *self.key):
+                    await self._kube.delete(kinds.INFERENCE_SERVICES, copy["metadata"])
+                break
+        else:
+            command = f"kubectl --namespace {self.key.namespace} delete mfs {self.key.name}"
+            self._tell(f"The scratch copy could not be removed. Run: {command}")
+            return
+        with suppress(ApiError, *_BLIPS):  # It expires anyway.
+            if job := await self._kube.get(kinds.JOBS, *self.key):
+                await self._kube.delete(kinds.JOBS, job["metadata"])
+        if copy:
+            self._tell(f"Removed the scratch copy {self.key}.")
+
+    async def _started(self, limit_seconds: float) -> tuple[Live, Json]:
+        deadline, waiting_for = time.monotonic() + limit_seconds, "The operator has not seen it."
+        while time.monotonic() < deadline:
+            with suppress(*_BLIPS):
+                if (resource := await self._kube.get(kinds.INFERENCE_SERVICES, *self.key)) is None:
+                    raise ApiError(410, f"the scratch copy {self.key} was deleted")
+                status = (copy := Live(resource)).status
+                if status.observed_generation == resource["metadata"]["generation"]:
+                    if stalled := status.holding("Stalled"):
+                        raise MeasureError(f"{stalled.reason}: {stalled.message}")
+                    if busy := status.holding("Reconciling"):
+                        waiting_for = busy.message
+                    # Until the last setting's pod has gone, it may share a node's cores with this one.
+                    elif len(pods := await engine_pods(self._kube, self.key)) == 1 and is_ready(pods[0]):
+                        return copy, pods[0]
+            await asyncio.sleep(_POLL_SECONDS)
+        raise MeasureError(f"not ready after {limit_seconds:g} s (--start-timeout). {waiting_for}")
