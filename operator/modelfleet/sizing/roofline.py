@@ -47,7 +47,7 @@ class Roofline:
         read = self._weights_read_bytes(decoding + prefill_tokens)
         read += decoding * self.cache.sequence_bytes(context)
         flops = decoding * self._token_flops(context)
-        flops += prefill_tokens * self._token_flops(position)
+        flops += prefill_tokens and prefill_tokens * self._token_flops(position)
         gpus = max(self.gpus, 1)
         memory_seconds = read / (_BANDWIDTH_REACHED * self.speed.bytes_per_second)
         compute_seconds = flops / gpus / (_COMPUTE_REACHED * self.speed.flops)
@@ -74,7 +74,11 @@ class Roofline:
         return self.prefill_seconds + self.output_tokens * self.token_seconds(requests)
 
     def requests_per_second(self, requests: int) -> float:
-        return min(requests / self.response_seconds(requests), 1 / self.prefill_seconds)
+        """A prompt comes whole, not spread over the steps, so little of it hides in their wait for memory."""
+        decode_seconds = self.step_seconds(requests, 0)
+        stall_seconds = self.step_seconds(requests, self.prompt_tokens) - decode_seconds
+        seconds = stall_seconds + self.output_tokens * decode_seconds / requests
+        return min(requests / self.response_seconds(requests), 1 / self.prefill_seconds, 1 / seconds)
 
     @cached_property
     def _checkpoint_bytes(self) -> int:
@@ -87,10 +91,15 @@ class Roofline:
             unread += parts.experts * (1 - experts.active / experts.count) ** tokens
         return self.weights_bytes * (1 - unread / self._checkpoint_bytes)
 
-    def _token_flops(self, context: int) -> float:
+    @cached_property
+    def _active_parameters(self) -> float:
         model, parts = self.model, self.model.parameters
         active = float(parts.attention + parts.key_value + parts.feed_forward + parts.latent)
         if model.experts:
             active += parts.experts * model.experts.active / model.experts.count
+        return active
+
+    def _token_flops(self, context: int) -> float:
+        model = self.model
         attended = model.full_layers * context + model.window_layers * min(context, model.window_tokens)
-        return 2 * active + 4 * attended * model.heads * model.head_dim
+        return 2 * self._active_parameters + 4 * attended * model.heads * model.head_dim
