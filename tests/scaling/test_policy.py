@@ -33,7 +33,7 @@ def test_the_reason_gives_the_figures():
 
 def test_headroom_is_spared_a_small_service_and_given_to_a_large_one():
     assert Scaler(1, headroom=1.5).run([Load(0, 4, 0.5)]) == 1
-    assert Scaler(9, headroom=1.5).run([Load(0, 8, 0.8)] * 9) == 11
+    assert Scaler(9, headroom=1.5).run([Load(0, 8, 0.8)] * 9) == 10
 
 
 def test_replicas_fall_only_after_the_load_has_been_low_for_the_delay():
@@ -41,6 +41,17 @@ def test_replicas_fall_only_after_the_load_has_been_low_for_the_delay():
     scaler.run([Load(40, 8, 0.1)], seconds=100)
     assert scaler.run([IDLE] * 4, seconds=58) == 4
     assert (scaler.run([IDLE] * 4), scaler.decision.reason) == (1, ScaleReason.LOW_LOAD)
+
+
+def test_a_queue_that_comes_just_as_the_delay_ends_puts_the_shrinking_off():
+    scaler = Scaler(4)
+    scaler.run([IDLE] * 4, seconds=60)
+    assert (scaler.run([Load(25, 1, 0.1)] * 4), scaler.decision.reason) == (4, ScaleReason.PLANNED)
+    assert (scaler.run([IDLE] * 4), scaler.decision.reason) == (1, ScaleReason.LOW_LOAD)
+
+
+def test_pods_that_are_starting_are_not_given_up_while_a_backlog_stands():
+    assert Scaler(12).run([Load(100, 8, 0.5)], seconds=200) == 12
 
 
 def test_a_restarted_operator_waits_a_whole_delay_before_shrinking():
@@ -141,3 +152,14 @@ gateways = st.none() | st.builds(GatewayLoad, figures, figures, figures, figures
 def test_replicas_never_leave_their_bounds(rounds, fewest):
     scaler = Scaler(3, PACE, minReplicas=fewest, maxReplicas=5, scaleDownDelay="4s", headroom=1.5)
     assert all(fewest <= scaler.run(pods, gateway=gateway) <= 5 for pods, gateway in rounds)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    st.lists(st.lists(st.sampled_from([IDLE, Load(3, 1, 0), Load(100, 1, 0), None]), max_size=4), max_size=12)
+)
+def test_shrinking_never_leaves_a_queue_over_its_target(rounds):
+    scaler = Scaler(9, scaleDownDelay="2s")
+    for pods in rounds:
+        before, after = scaler.decision.replicas, scaler.run(pods)
+        assert after >= before or sum(load.waiting for load in pods if load) <= 4 * after

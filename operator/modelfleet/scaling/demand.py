@@ -8,12 +8,14 @@ from enum import StrEnum
 from modelfleet.api.spec import Autoscaling
 from modelfleet.scaling.capacity import ReplicaCapacity
 from modelfleet.scaling.load import Round, arrivals, last_seconds
-from modelfleet.scaling.tokens import TokenDemand, token_demand
+from modelfleet.scaling.tokens import TokenDemand
 
 # Below this demand the headroom tapers off: a spare replica would double a small service's cost.
 _FULL_HEADROOM_REPLICAS = 4
 # A replica prefills one prompt at a time but decodes many streams, whose swings mostly cancel.
-_BATCHED_HEADROOM = 1 / 3
+_BATCHED_HEADROOM = 1 / 8
+_SURGE_HEADROOM = 2
+_RISE_HEADROOM = 1 / 4
 _STANDING_SECONDS = 4
 _SETTLING_SECONDS = 20
 _DRAIN_SECONDS = 300
@@ -44,7 +46,11 @@ class ScaleDecision:
 
 
 def wanted_replicas(
-    rounds: Sequence[Round], current: int, capacity: ReplicaCapacity, policy: Autoscaling
+    rounds: Sequence[Round],
+    tokens: TokenDemand | None,
+    current: int,
+    capacity: ReplicaCapacity,
+    policy: Autoscaling,
 ) -> ScaleDecision:
     """`current` counts the pods that are starting.
 
@@ -55,7 +61,6 @@ def wanted_replicas(
     if current == 0:
         return _from_zero(rounds)
 
-    tokens = token_demand(rounds, capacity, policy.target_kv_utilization)
     asked = _asked_by_each_signal(rounds, tokens, capacity, policy)
     silent = now.ready - now.readable if now.readable else 0
     # A silent pod counts as one that is exactly at its targets.
@@ -111,9 +116,13 @@ def _asked_by_each_signal(
         slots = capacity.max_num_seqs * policy.target_kv_utilization
         asked[ScaleReason.RUNNING] = _with_headroom((now.running - 1) / slots, batched)
     if tokens:
+        # Traffic that has come in a surge will do so again, and not at the same height.
+        surge = policy.headroom * _SURGE_HEADROOM * tokens.surge_share * math.sqrt(tokens.burst_replicas)
+        # Load that is rising will rise further while a replica starts.
+        rise = policy.headroom * _RISE_HEADROOM * tokens.trend.growth
         asked[ScaleReason.TOKENS] = max(
-            _with_headroom(tokens.burst_replicas, policy.headroom) if now.ready else 0,
-            _with_headroom(tokens.sustained_replicas, batched),
+            _with_headroom(tokens.burst_replicas, policy.headroom) + surge if now.ready else 0,
+            _with_headroom(tokens.sustained_replicas * (1 + rise), batched),
         )
     return asked
 
@@ -166,7 +175,7 @@ def _figures(now: Round, tokens: TokenDemand | None, policy: Autoscaling) -> str
     elif now.readable:
         parts.append("the engine reports no KV use, so only the queue counts")
     if tokens and tokens.prompt_tokens_per_second:
-        rate = max(tokens.prompt_tokens_per_second, tokens.burst_tokens_per_second)
+        rate = tokens.prompt_tokens_per_second
         replicas = max(tokens.sustained_replicas, tokens.burst_replicas)
         parts.append(
             f"{rate:.0f} prompt tokens a second, and their output, are work for {replicas:.1f} replicas"

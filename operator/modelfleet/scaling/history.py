@@ -8,7 +8,7 @@ from modelfleet.api.units import duration_seconds
 from modelfleet.scaling.capacity import ReplicaCapacity
 from modelfleet.scaling.demand import ScaleDecision, ScaleReason, wanted_replicas
 from modelfleet.scaling.load import Round, Sample, last_seconds, sum_up
-from modelfleet.scaling.tokens import SUSTAINED_SECONDS
+from modelfleet.scaling.tokens import SUSTAINED_SECONDS, TokenDemand, token_demand
 
 _BLIND_ROUNDS = 5
 
@@ -21,6 +21,7 @@ class _Wish(NamedTuple):
 @dataclass(frozen=True)
 class History:
     rounds: tuple[Round, ...] = ()
+    tokens: TokenDemand | None = None
     wishes: tuple[_Wish, ...] = ()
     """Oldest and highest first. One that a later wish equals or passes can never matter again."""
     started_seconds: float | None = None
@@ -38,7 +39,8 @@ class History:
         now_seconds, delay_seconds = sample.at_seconds, duration_seconds(policy.scale_down_delay)
         rounds = (*self.rounds, sum_up(sample))
         rounds = rounds[-max(2, len(last_seconds(rounds, SUSTAINED_SECONDS))) :]
-        decision = wanted_replicas(rounds, current, capacity, policy)
+        tokens = token_demand(rounds, self.tokens, capacity, policy.target_kv_utilization)
+        decision = wanted_replicas(rounds, tokens, current, capacity, policy)
         kept = tuple(
             wish
             for wish in self.wishes
@@ -47,6 +49,7 @@ class History:
         started = now_seconds if self.started_seconds is None else self.started_seconds
         return History(
             rounds=rounds,
+            tokens=tokens,
             wishes=(*kept, _Wish(now_seconds, decision)),
             started_seconds=started,
             is_complete=now_seconds - started >= delay_seconds,

@@ -1,9 +1,10 @@
 """The replica count of a service: fixed, planned or following its load, within its bounds."""
 
+import math
 from dataclasses import replace
 
 from modelfleet.api.plan import Plan
-from modelfleet.api.spec import MAX_REPLICAS, Spec
+from modelfleet.api.spec import MAX_REPLICAS, Autoscaling, Spec
 from modelfleet.scaling.demand import ScaleDecision, ScaleReason
 from modelfleet.scaling.history import History
 from modelfleet.sizing.shape import Sizing
@@ -47,11 +48,13 @@ def choose_replicas(
         last = ScaleDecision(
             last.replicas, ScaleReason.PLANNED, "spec.replicas was removed; autoscaling is on"
         )
-    return _follow_load(last, history, fewest, most, spec.autoscaling.scale_down_delay)
+    return _follow_load(last, history, fewest, most, spec.autoscaling)
 
 
-def _follow_load(last: ScaleDecision, history: History, fewest: int, most: int, delay: str) -> ScaleDecision:
-    peak, latest = history.peak, history.latest
+def _follow_load(
+    last: ScaleDecision, history: History, fewest: int, most: int, policy: Autoscaling
+) -> ScaleDecision:
+    peak, latest, delay = history.peak, history.latest, policy.scale_down_delay
     if peak is None or latest is None:
         return last
     # Only the present load adds replicas; an older peak only keeps them.
@@ -59,13 +62,16 @@ def _follow_load(last: ScaleDecision, history: History, fewest: int, most: int, 
         if latest.replicas > most:
             return ScaleDecision(most, latest.reason, f"{latest.message}; held at the maximum of {most}")
         return latest
-    if history.is_complete and max(peak.replicas, fewest) < last.replicas:
-        if max(peak.replicas, fewest) == 0:
+    # A queue too young to add replicas may be the start of a burst, so it still keeps them.
+    for_queue = math.ceil(history.rounds[-1].waiting / policy.target_queue_length)
+    needed = max(peak.replicas, fewest)
+    if history.is_complete and for_queue <= needed < last.replicas:
+        if needed == 0:
             return ScaleDecision(
                 0, ScaleReason.IDLE, f"no request for {delay}; the next one wakes the service"
             )
         message = f"the load has needed fewer replicas for {delay}: {latest.message}"
-        return ScaleDecision(max(peak.replicas, fewest), ScaleReason.LOW_LOAD, message)
+        return ScaleDecision(needed, ScaleReason.LOW_LOAD, message)
     if history.is_blind and last.reason != ScaleReason.UNKNOWN:
         return replace(latest, replicas=last.replicas)
     if latest.reason != ScaleReason.UNKNOWN and last.reason == ScaleReason.UNKNOWN:

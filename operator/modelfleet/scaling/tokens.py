@@ -1,86 +1,145 @@
 """Token demand: the replicas that the arriving work needs, which shows before any queue does."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from modelfleet.scaling.capacity import Pace, ReplicaCapacity
-from modelfleet.scaling.load import ROUND_SECONDS, Round, arrivals, last_seconds
+from modelfleet.scaling.load import ROUND_SECONDS, Round, TokenRates, arrivals, last_seconds
 
 SUSTAINED_SECONDS = 30
+_SURGE_SECONDS = 10
+_LATELY_SECONDS = 120
+_USUAL_SECONDS = 600
+_CHANCE_DEVIATIONS = 3
 _BATCHES_TRIED = 16
 _SLACK = 0.5
 
 
 @dataclass(frozen=True)
+class Trend:
+    """Moving means of the prompt tokens a second. At first both are the mean of all that was seen."""
+
+    lately: float = 0
+    usual: float = 0
+    seen_seconds: float = 0
+
+    def adding(self, rate: float, seconds: float) -> "Trend":
+        seen = self.seen_seconds + seconds
+        lately, usual = (
+            mean + (rate - mean) * min(1, seconds / (min(seen, span) or 1))
+            for mean, span in ((self.lately, _LATELY_SECONDS), (self.usual, _USUAL_SECONDS))
+        )
+        return Trend(lately, usual, seen)
+
+    @property
+    def growth(self) -> float:
+        """The share of the load that is new in the last few minutes."""
+        return max(0, 1 - self.usual / self.lately) if self.lately else 0
+
+
+@dataclass(frozen=True)
 class TokenDemand:
-    burst_replicas: float
-    """To prefill the last round's prompts before their first tokens are late."""
     sustained_replicas: float
     """To prefill and decode the last half minute's tokens as fast as they came."""
+    burst_replicas: float
+    """To prefill the last round's prompts before their first tokens are late."""
+    surge_share: float
+    """The share of the last few seconds' prompts that neither the usual rate nor chance explains."""
     prompt_tokens_per_second: float
-    burst_tokens_per_second: float
+    """The higher of the sustained rate and the burst's."""
+    trend: Trend
 
 
 def token_demand(
-    rounds: Sequence[Round], capacity: ReplicaCapacity, target_kv_utilization: float
+    rounds: Sequence[Round],
+    earlier: TokenDemand | None,
+    capacity: ReplicaCapacity,
+    target_kv_utilization: float,
 ) -> TokenDemand | None:
-    """None where nothing counts tokens, or the replica's speed is unknown."""
-    rounds, pace = last_seconds(rounds, SUSTAINED_SECONDS), capacity.pace
-    seconds = rounds[-1].at_seconds - rounds[0].at_seconds
+    """`earlier` is the last round's. None where nothing counts tokens, or the replica's speed is unknown."""
+    pace, seconds = capacity.pace, rounds[-1].at_seconds - rounds[0].at_seconds
     if not pace or not seconds or not any(each.rates or each.gateway for each in rounds):
         return None
+    served, speed = _served(rounds), pace.prefill_tokens_per_second
+    prompt_tokens = _uncached_prompt_tokens(rounds, served, pace)
 
-    served = generated = cached = backlog = 0.0
-    for before, now in pairwise(rounds):
-        elapsed = now.at_seconds - before.at_seconds
-        for rates in now.rates:
-            served += rates.prefilled * elapsed
-            generated += rates.generated * elapsed
-            cached += rates.cached * elapsed
-        backlog += _queue_growth(before, now)
-    requests, estimated_tokens = arrivals(rounds)
-    prompt_tokens = min(estimated_tokens / requests, pace.max_model_len) if requests else pace.prompt_tokens
-    if cached:
-        prompt_tokens *= served / (served + cached)
-
-    before, now = rounds[-2:]
-    elapsed = max(now.at_seconds - before.at_seconds, ROUND_SECONDS)
-    if any(each.rates for each in rounds):
+    def prompt_rate(span: Sequence[Round]) -> float:
+        elapsed = max(span[-1].at_seconds - span[0].at_seconds, ROUND_SECONDS)
+        if not any(each.rates for each in rounds):
+            return arrivals(span)[0] * min(prompt_tokens / elapsed, speed)
         # Busy engines serve less than arrives, and the queue takes the rest. Counting it this way
         # leaves out requests that were refused, and takes in those that bypass the gateway.
-        arrived = max(0, served + backlog * prompt_tokens)
-        # A long prompt is counted at once when it ends, yet it kept only one replica busy.
-        burst = elapsed * sum(min(rates.prefilled, pace.prefill_tokens_per_second) for rates in now.rates)
-        if not now.is_from_prometheus:
-            burst = max(0, burst + _queue_growth(before, now) * prompt_tokens)
-        # The backlog has its decoding still to come.
-        generated *= min(arrived / served, 1 + abs(backlog)) if served else 1
-    else:
-        arrived = requests * prompt_tokens
-        burst = arrivals((before, now))[0] * min(prompt_tokens, elapsed * pace.prefill_tokens_per_second)
+        return max(0, _served(span).prefilled + _queue_growth(span) * prompt_tokens) / elapsed
 
-    # Just after a start, a few rounds must not pass for a trend.
-    seconds = max(seconds, SUSTAINED_SECONDS)
+    sustained = prompt_rate(rounds)
+    if rounds[-1].is_from_prometheus:
+        burst = recent = sustained
+    else:
+        # A long prompt is counted at once when it ends, yet it kept only one replica busy.
+        lumps = sum(max(0, rates.prefilled - speed) for rates in rounds[-1].rates)
+        burst = max(0, prompt_rate(rounds[-2:]) - lumps)
+        recent = prompt_rate(last_seconds(rounds, _SURGE_SECONDS))
+
+    trend = (earlier.trend if earlier else Trend()).adding(
+        recent, rounds[-1].at_seconds - rounds[-2].at_seconds
+    )
+
+    # A backlog has its decoding still to come, and one that is clearing has more than its share.
+    arrived_share = sustained * seconds / served.prefilled if served.prefilled else 1
+    output_rate = served.generated / seconds * min(arrived_share, 1 + abs(_queue_growth(rounds)))
     request_kv = _request_kv_utilization(rounds) or pace.request_kv_utilization
     most_batch = max(1, target_kv_utilization * min(capacity.max_num_seqs, 1 / request_kv))
+    batches = (1 + (most_batch - 1) * n / _BATCHES_TRIED for n in range(_BATCHES_TRIED + 1))
+    replicas = min(
+        _replicas_at(pace, b, b * request_kv, prompt_tokens, sustained, output_rate) for b in batches
+    )
+    # Just after a start, a few rounds must not pass for a trend.
+    known_share = min(1, trend.seen_seconds / SUSTAINED_SECONDS)
+    surge = recent - trend.usual - _by_chance(trend.usual, prompt_tokens)
     return TokenDemand(
-        burst_replicas=burst / pace.prefill_tokens_per_second / (elapsed + pace.ttft_seconds * _SLACK),
-        sustained_replicas=min(
-            _replicas_at(
-                pace, batch, batch * request_kv, prompt_tokens, arrived / seconds, generated / seconds
-            )
-            for batch in (1 + (most_batch - 1) * n / _BATCHES_TRIED for n in range(_BATCHES_TRIED + 1))
-        ),
-        prompt_tokens_per_second=arrived / seconds,
-        burst_tokens_per_second=burst / elapsed,
+        sustained_replicas=replicas * known_share,
+        burst_replicas=burst / speed * ROUND_SECONDS / (ROUND_SECONDS + pace.ttft_seconds * _SLACK),
+        surge_share=surge / recent if surge > 0 and known_share == 1 else 0,
+        prompt_tokens_per_second=max(sustained, burst),
+        trend=trend,
     )
 
 
-def _queue_growth(before: Round, now: Round) -> float:
+def _served(rounds: Sequence[Round]) -> TokenRates:
+    """As totals, from the first round to the last."""
+    prefilled = generated = cached = 0.0
+    for before, now in pairwise(rounds):
+        elapsed = now.at_seconds - before.at_seconds
+        for rates in now.rates:
+            prefilled += rates.prefilled * elapsed
+            generated += rates.generated * elapsed
+            cached += rates.cached * elapsed
+    return TokenRates(prefilled, generated, cached)
+
+
+def _queue_growth(rounds: Sequence[Round]) -> float:
     """A pod or a gateway that comes into view brings a queue that did not just arrive."""
-    is_alike = (before.readable, before.sees_all_requests) == (now.readable, now.sees_all_requests)
-    return now.waiting - before.waiting if is_alike else 0
+    return sum(
+        now.waiting - before.waiting
+        for before, now in pairwise(rounds)
+        if (before.ready - before.readable, before.sees_all_requests)
+        == (now.ready - now.readable, now.sees_all_requests)
+    )
+
+
+def _uncached_prompt_tokens(rounds: Sequence[Round], served: TokenRates, pace: Pace) -> float:
+    """Of the mean request."""
+    requests, estimated_tokens = arrivals(rounds)
+    tokens = min(estimated_tokens / requests, pace.max_model_len) if requests else pace.prompt_tokens
+    return tokens * served.prefilled / (served.prefilled + served.cached) if served.cached else tokens
+
+
+def _by_chance(usual_tokens_per_second: float, prompt_tokens: float) -> float:
+    """How far independent arrivals, of exponential sizes, may lift the rate of a few seconds."""
+    lump = 2 * prompt_tokens / _SURGE_SECONDS
+    return _CHANCE_DEVIATIONS * math.sqrt(usual_tokens_per_second * lump) + lump
 
 
 def _request_kv_utilization(rounds: Sequence[Round]) -> float | None:
