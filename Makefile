@@ -63,6 +63,10 @@ gpu-check:
 	@PYTHONPATH="$(CURDIR)/engine-image$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(CUDA_PYTHON),$(error \
 	  Neither .venv nor $(PYTHON) has a CUDA build of torch. Run `make setup` or pass PYTHON=...)) -m benchmarks.gpu_check
 
+.PHONY: bench-scaling
+bench-scaling: setup
+	$(BIN)/python -m benchmarks.scaling $(or $(TRACES),$(error Name the folder of the public traces: TRACES=folder))
+
 demo: .venv/product
 	@$(BIN)/python -m e2e.cluster demo --mirror $(MIRROR)
 

@@ -9,12 +9,14 @@ from modelfleet.cli.gateway import gateway
 from modelfleet.cli.inspect import inspect
 from modelfleet.cli.operator import crd, operator
 from modelfleet.cli.plan import plan, render
+from modelfleet.cli.simulate import simulate
 from modelfleet.cli.status import status
 from modelfleet.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(plan)
 app.command()(render)
+app.command()(simulate)
 app.command()(status)
 app.command()(bench)
 app.command()(tune)

@@ -1,0 +1,201 @@
+"""Simulates every autoscaler in every scenario, and writes the table in docs/scaling.md.
+
+python -m benchmarks.scaling FOLDER_OF_TRACES
+"""
+
+import argparse
+import gc
+import math
+import random
+import re
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelfleet.api.spec import Spec
+from modelfleet.measure.simulate.outcome import Outcome
+from modelfleet.measure.simulate.policies import OWN_POLICY, RIVALS
+from modelfleet.measure.simulate.replay import PlannedService, replay
+from modelfleet.measure.traces import TraceRequest, read_trace, scale_rate
+from modelfleet.settings import Settings
+from modelfleet.sizing.config import facts_from_config
+from modelfleet.sizing.planner import size_service
+from modelfleet.sizing.profiles import VLLM
+from modelfleet.sizing.supply import catalogue_supply
+
+PAGE = Path(__file__).parents[1] / "docs/scaling.md"
+FILES = {
+    "conversation": "AzureLLMInferenceTrace_conv.csv",
+    "code": "AzureLLMInferenceTrace_code.csv",
+    "Mooncake": "conversation_trace.jsonl",
+}
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+MOST_REPLICAS = 32
+COLD_STARTS = (30, 120)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    trace: str
+    gpu: str
+    rate: float
+    """Times the trace's own; for the swell, its lowest requests a second."""
+    context: int = 16_384
+    declares_peak: bool = True
+
+    @property
+    def name(self) -> str:
+        rate = "" if self.trace == "swell" else f" x{self.rate:g}"
+        return f"{self.trace}{rate}, {self.gpu}" + ("" if self.declares_peak else ", peak not declared")
+
+
+TARGETED = (
+    Traffic("conversation", "A10G", 1),
+    Traffic("conversation", "L40S", 6.5),
+    Traffic("code", "A10G", 0.13),
+    Traffic("code", "L40S", 0.9),
+    Traffic("swell", "A10G", 1.05),
+    Traffic("swell", "L40S", 5),
+)
+OTHERS = (Traffic("Mooncake", "H100", 1, context=131_072), Traffic("code", "L40S", 0.9, declares_peak=False))
+
+
+def swell(lowest_rate: float) -> list[TraceRequest]:
+    """Three hours, from 1x to 5x and back. On the way down the rate triples for ten minutes."""
+    draw, at, requests = random.Random(0), 0.0, []
+    while at < 10_800:
+        sizes = (min(8000, math.ceil(mean * draw.lognormvariate(-0.245, 0.7))) for mean in (1000, 600))
+        requests.append(TraceRequest(at, next(sizes), next(sizes)))
+        level = (3 - 2 * math.cos(2 * math.pi * at / 10_800)) * (3 if 9300 <= at < 9900 else 1)
+        at += draw.expovariate(lowest_rate * level)
+    return requests
+
+
+def planned_for(traffic: Traffic, trace: list[TraceRequest]) -> PlannedService:
+    qps = len(trace) / trace[-1].arrival_seconds
+    busiest = max(Counter(request.arrival_seconds // 10 for request in trace).values()) / 10
+    declared = {
+        "qps": qps,
+        "peakFactor": busiest / qps if traffic.declares_peak else None,
+        "promptTokens": sum(request.prompt_tokens for request in trace) // len(trace),
+        "outputTokens": sum(request.output_tokens for request in trace) // len(trace),
+    }
+    spec = Spec.model_validate(
+        {
+            "model": "meta-llama/Llama-3.1-8B-Instruct",
+            "runtime": "vllm",
+            "traffic": declared,
+            "slo": {"ttft": "2s", "tpot": "100ms"},
+            "hardware": {"gpus": [traffic.gpu], "gpusPerReplica": 1},
+            "engine": {"maxModelLen": traffic.context},
+            "autoscaling": {"minReplicas": 1, "maxReplicas": MOST_REPLICAS},
+        }
+    )
+    facts, settings = facts_from_config(LLAMA_8B), Settings()
+    return PlannedService(spec, facts, size_service(spec, facts, VLLM, catalogue_supply(settings)), settings)
+
+
+class Scenario:
+    def __init__(self, traffic: Traffic, files: dict[str, Path]) -> None:
+        self.traffic = traffic
+        if traffic.trace == "swell":
+            self.trace = swell(traffic.rate)
+        else:
+            self.trace = scale_rate(read_trace(files[traffic.trace]), traffic.rate)
+        self.service = planned_for(traffic, self.trace)
+        self.slowest_seconds_an_hour = 0.0
+        self._fixed: dict[int, Outcome] = {}
+
+    def run(self, policy: str, cold_start_seconds: float) -> Outcome:
+        gc.collect()
+        started = time.process_time()
+        outcome = replay(self.service, self.trace, policy, cold_start_seconds)
+        seconds = (time.process_time() - started) * 3600 / outcome.duration_seconds
+        self.slowest_seconds_an_hour = max(self.slowest_seconds_an_hour, seconds)
+        print(f"{self.traffic.name}, {cold_start_seconds} s, {policy}: {cell(outcome)}", file=sys.stderr)
+        return outcome
+
+    def fixed(self, replicas: int) -> Outcome:
+        if replicas not in self._fixed:
+            self._fixed[replicas] = self.run(f"fixed:{replicas}", 0)
+        return self._fixed[replicas]
+
+    def smallest_fixed(self, miss_rate: float) -> Outcome:
+        replicas = 8
+        while replicas < MOST_REPLICAS and self.fixed(replicas).slo_miss_rate > miss_rate:
+            replicas += 1
+        while replicas > 1 and self.fixed(replicas - 1).slo_miss_rate <= miss_rate:
+            replicas -= 1
+        return self.fixed(replicas)
+
+
+def cell(outcome: Outcome) -> str:
+    return (
+        f"{100 * outcome.slo_miss_rate:.{2 if outcome.slo_miss_rate < 0.1 else 0}f} / {outcome.gpu_hours:.1f}"
+    )
+
+
+def rows_of(traffic: Traffic, files: dict[str, Path]) -> tuple[list[str], float]:
+    scenario, rows = Scenario(traffic, files), []
+    for start in COLD_STARTS if traffic in TARGETED else COLD_STARTS[-1:]:
+        ours, *rivals = (scenario.run(policy, start) for policy in (OWN_POLICY, *RIVALS))
+        fixed = scenario.smallest_fixed(ours.slo_miss_rate)
+        saving = 1 - ours.gpu_hours / fixed.gpu_hours
+        unmet = {
+            "misses": ours.slo_miss_rate > (0.025 if traffic in TARGETED else 0.05),
+            "a fifth": any(0.05 < rival.slo_miss_rate < 5 * ours.slo_miss_rate for rival in rivals),
+            "cost": saving < (0.2 if traffic.trace == "swell" else 0),
+        }
+        cells = [
+            traffic.name,
+            f"{start} s",
+            *map(cell, (ours, *rivals)),
+            f"{fixed.peak_replicas}: {cell(fixed)}",
+            f"{-saving:+.0%}",
+            ", ".join(name for name, is_unmet in unmet.items() if is_unmet),
+        ]
+        rows.append(f"| {' | '.join(cells)} |")
+    return rows, scenario.slowest_seconds_an_hour
+
+
+def write_table(results: list[tuple[list[str], float]]) -> None:
+    columns = ["Traffic", "Start", OWN_POLICY, *RIVALS, "Smallest fixed fleet", "Cost against it", "Unmet"]
+    lines = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+    lines += [row for rows, _ in results for row in rows]
+    slowest = max(seconds for _, seconds in results)
+    lines += ["", f"The slowest of these runs took {slowest:.0f} s of one core for each hour of trace."]
+    table = "\n".join(lines)
+    PAGE.write_text(re.sub(r"(?s)(<!-- table -->\n).*(<!-- end -->)", rf"\1{table}\n\2", PAGE.read_text()))
+    print(table)
+
+
+def find_traces(folder: Path) -> dict[str, Path]:
+    found = {name: path for name, file in FILES.items() if (path := next(folder.rglob(file), None))}
+    if missing := [file for name, file in FILES.items() if name not in found]:
+        sys.exit(f"{folder} lacks {', '.join(missing)}. docs/simulate.md says where they are published.")
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", type=Path)
+    files, traffics = find_traces(parser.parse_args().traces), (*TARGETED, *OTHERS)
+    with ProcessPoolExecutor() as pool:
+        write_table(list(pool.map(rows_of, traffics, [files] * len(traffics))))
+
+
+if __name__ == "__main__":
+    main()

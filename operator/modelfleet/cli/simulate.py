@@ -1,0 +1,67 @@
+"""`modelfleet simulate`."""
+
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from modelfleet.cli.plan import DraftConfigOption, FileArgument, ModelConfigOption, NameOption, Output, size
+from modelfleet.cli.values import ValuesOption, read_values
+
+_LONGEST_START_SECONDS = 86_400
+
+
+def simulate(
+    file: FileArgument,
+    trace: Annotated[Path, typer.Option(help="Requests, as Azure's CSV or Mooncake's JSON Lines.")],
+    model_config: ModelConfigOption = None,
+    draft_config: DraftConfigOption = None,
+    policy: Annotated[
+        str, typer.Option(help="modelfleet, keda, hpa, kubeai, llm-d or fixed:N.")
+    ] = "modelfleet",
+    cold_start: Annotated[str, typer.Option(help="From asking for a replica until it is ready.")] = "120s",
+    rate_scale: Annotated[float, typer.Option(help="This many times the requests, in the same time.")] = 1,
+    values: ValuesOption = None,
+    name: NameOption = None,
+    output: Annotated[Output, typer.Option("--output", "-o")] = Output.text,
+) -> None:
+    """Replay a trace against a manifest, and report SLO misses and GPU-hours."""
+    from modelfleet.cli.manifest import read_service
+    from modelfleet.cli.model_facts import read_facts
+    from modelfleet.measure.errors import MeasureError
+    from modelfleet.measure.simulate.replay import PlannedService, replay
+    from modelfleet.measure.simulate.report import report
+    from modelfleet.measure.traces import read_trace, scale_rate
+    from modelfleet.sizing.shape import Unplannable
+
+    start_seconds = _start_seconds(cold_start)
+    if not (math.isfinite(rate_scale) and rate_scale > 0):
+        sys.exit(f"modelfleet: --rate-scale is {rate_scale:g}. Give a number above 0, such as 0.5 or 4.")
+    settings, service = read_values(values), read_service(file, name)
+    try:
+        requests = scale_rate(read_trace(trace), rate_scale)
+        facts = read_facts(service.spec, model_config, draft_config)
+        planned = PlannedService(service.spec, facts, size(service, facts, settings), settings)
+        outcome = replay(planned, requests, policy, start_seconds)
+    except Unplannable as refusal:
+        sys.exit(f"modelfleet: {service.name}: {refusal.message}")
+    except MeasureError as error:
+        sys.exit(f"modelfleet: {error}")
+    if output == Output.json:
+        print(json.dumps(outcome.model_dump(mode="json", by_alias=True), indent=2))
+    else:
+        typer.echo(report(service.name, outcome, sys.stdout.encoding))
+
+
+def _start_seconds(text: str) -> float:
+    from modelfleet.api.units import duration_seconds
+
+    duration = f"{text}s" if re.fullmatch(r"[0-9.]+", text) else text
+    is_sound = re.fullmatch(r"([0-9]+(\.[0-9]+)?(ms|s|m|h))+", duration)
+    if not is_sound or (seconds := duration_seconds(duration)) > _LONGEST_START_SECONDS:
+        sys.exit(f"modelfleet: --cold-start is {text!r}. Give a duration up to 24h, such as 30s or 2m.")
+    return seconds

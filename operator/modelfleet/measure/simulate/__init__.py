@@ -1,0 +1,1 @@
+"""Replays a trace against a fleet of simulated engines. No I/O."""

@@ -1,0 +1,53 @@
+"""What `--policy` names."""
+
+import re
+
+from modelfleet.api.spec import MAX_REPLICAS, Spec
+from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.simulate.fleet import Policy
+from modelfleet.measure.simulate.rivals import Hpa, Keda, KubeAi, LlmD
+from modelfleet.scaling.capacity import ReplicaCapacity
+from modelfleet.scaling.history import History
+from modelfleet.scaling.load import Sample
+from modelfleet.scaling.replicas import bounds, choose_replicas
+from modelfleet.sizing.shape import Sizing
+
+OWN_POLICY = "modelfleet"
+RIVALS = ("keda", "hpa", "kubeai", "llm-d")
+
+
+class _Operator:
+    """The two calls that the operator makes each round."""
+
+    def __init__(self, spec: Spec, sizing: Sizing, capacity: ReplicaCapacity) -> None:
+        self._spec, self._sizing, self._capacity = spec, sizing, capacity
+        self._history = History()
+        self.decision = choose_replicas(spec, sizing, None, self._history)
+
+    def __call__(self, sample: Sample, current: int) -> int:
+        self._history = self._history.adding(sample, current, self._capacity, self._spec.autoscaling)
+        self.decision = choose_replicas(self._spec, self._sizing, self.decision, self._history)
+        return self.decision.replicas
+
+
+def make_policy(name: str, spec: Spec, sizing: Sizing, capacity: ReplicaCapacity) -> tuple[Policy, int]:
+    """With the replicas to start from. Every autoscaler has the same start and the same bounds."""
+    name = name.strip().lower()
+    if name == OWN_POLICY:
+        operator = _Operator(spec, sizing, capacity)
+        return operator, operator.decision.replicas
+    if (fixed := re.fullmatch(r"fixed:([0-9]{1,4})", name)) and 1 <= int(fixed[1]) <= MAX_REPLICAS:
+        return lambda _, current: current, int(fixed[1])
+    (fewest, most), targets = bounds(spec, sizing), spec.autoscaling
+    rivals: dict[str, Policy] = {
+        "keda": Keda(fewest, most),
+        "hpa": Hpa(fewest, most, targets.target_queue_length, targets.target_kv_utilization),
+        "kubeai": KubeAi(fewest, most),
+        "llm-d": LlmD(fewest, most),
+    }
+    if name not in rivals:
+        raise MeasureError(
+            f"--policy {name!r} is unknown. Give {OWN_POLICY}, {', '.join(RIVALS)}, "
+            f"or fixed:N with N from 1 to {MAX_REPLICAS}."
+        )
+    return rivals[name], min(max(sizing.plan.replicas, fewest), most)

@@ -1,0 +1,70 @@
+"""An outcome as text, with its timeline drawn."""
+
+import math
+from collections.abc import Sequence
+
+from modelfleet.measure.simulate.outcome import Outcome, Percentiles
+
+_ROWS = 4
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_ASCII = " ...::::#"
+_AXIS_WIDTH = 8
+
+
+def report(name: str, outcome: Outcome, encoding: str) -> str:
+    hardware = f"{outcome.gpus_per_replica} x {outcome.gpu}" if outcome.gpu else "the CPU"
+    usage = f"{outcome.gpu_hours:.2f}" if outcome.gpu else f"none; {outcome.replica_hours:.2f} replica-hours"
+    figures = {
+        "SLO misses": f"{outcome.slo_miss_rate:.2%} (first token {outcome.ttft_miss_rate:.2%}, with "
+        f"{outcome.refused_requests} refused; later tokens {outcome.tpot_miss_rate:.2%})",
+        "GPU-hours": usage + (f", costing {outcome.cost:.2f}" if outcome.cost else ""),
+        "Replicas": f"{outcome.mean_replicas:.1f} on average, {outcome.peak_replicas} at most, "
+        f"{outcome.planned_replicas} planned; {outcome.scale_changes} changes",
+        "First token": _latencies(outcome.ttft_seconds, outcome.slo_ttft_seconds),
+        "Later tokens": _latencies(outcome.tpot_seconds, outcome.slo_tpot_seconds),
+    }
+    lines = [
+        f"{name}: {outcome.requests} requests in {_span(outcome.duration_seconds)} on {hardware} a replica, "
+        f"policy {outcome.policy}, {_span(outcome.cold_start_seconds)} to start",
+        "",
+        *(f"{label:<14}{text}" for label, text in figures.items()),
+    ]
+    marks, line = _BLOCKS if "utf" in encoding.lower() else _ASCII, outcome.timeline
+    charts: dict[str, Sequence[float]] = {
+        "Requests a second": [at.requests_per_second for at in line],
+        "Replicas": [at.replicas for at in line],
+        "Seconds to the first token, 95th percentile": [at.ttft_p95_seconds or 0 for at in line],
+        "SLO misses, %": [100 * at.slo_miss_rate for at in line],
+    }
+    for title, series in charts.items():
+        lines += ["", title, *_chart(series, marks)]
+    end = _span(outcome.duration_seconds)
+    lines.append(f"{'':{_AXIS_WIDTH}} 0{end:>{max(len(line) - 1, len(end) + 1)}}")
+    return "\n".join([*lines, *(f"\nWarning: {warning}" for warning in outcome.warnings)])
+
+
+def _chart(series: Sequence[float], marks: str) -> list[str]:
+    top, steps = max(series), len(marks) - 1
+    heights = [math.ceil(figure / top * _ROWS * steps) if top else 0 for figure in series]
+    rows = []
+    for row in reversed(range(_ROWS if top else 1)):
+        label = (
+            "0" if row == 0 else f"{top:.{0 if top >= 100 else 2}f}".removesuffix(".00") * (row == _ROWS - 1)
+        )
+        bars = "".join(marks[min(max(height - row * steps, 0), steps)] for height in heights)
+        rows.append(f"{label:>{_AXIS_WIDTH - 1}} |{bars}".rstrip())
+    return rows
+
+
+def _latencies(found: Percentiles | None, slo_seconds: float) -> str:
+    if found is None:
+        return "none"
+    return f"p50 {_span(found.p50)}, p95 {_span(found.p95)}, p99 {_span(found.p99)}; SLO {_span(slo_seconds)}"
+
+
+def _span(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 600:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

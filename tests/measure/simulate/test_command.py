@@ -1,0 +1,60 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from modelfleet.cli.main import app
+from tests.measure.simulate.cases import poisson
+from tests.models import LLAMA_8B
+
+MANIFEST = """
+apiVersion: modelfleet.dev/v1alpha1
+kind: InferenceService
+metadata: {name: chat}
+spec: {model: a/b, runtime: vllm, hardware: {gpus: [L40S], gpusPerReplica: 2}}
+"""
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chat.yaml").write_text(MANIFEST)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    rows = (f"{r.arrival_seconds},{r.prompt_tokens},{r.output_tokens}\n" for r in poisson((90, 2)))
+    (tmp_path / "trace.csv").write_text("seconds,ContextTokens,GeneratedTokens\n" + "".join(rows))
+    start = ["simulate", "chat.yaml", "--trace", "trace.csv", "--model-config", "config.json"]
+    return lambda *arguments: CliRunner().invoke(app, [*start, *arguments])
+
+
+def test_json_has_the_misses_and_the_gpu_hours_and_is_the_same_each_time(simulate):
+    once, again = (json.loads(simulate("--policy", "fixed:3", "-o", "json").stdout) for _ in range(2))
+    assert once == again
+    assert (once["sloMissRate"], once["gpuHours"]) == (0, pytest.approx(3 * 2 * 92 / 3600, rel=0.05))
+    doubled = json.loads(simulate("--rate-scale", "2", "--cold-start", "30", "-o", "json").stdout)
+    assert (doubled["requests"], doubled["coldStartSeconds"]) == (2 * once["requests"], 30)
+
+
+def test_the_text_draws_load_replicas_and_latency(simulate):
+    text = simulate().stdout
+    assert all(part in text for part in ("SLO misses", "GPU-hours", "Requests a second", "Replicas\n", "█"))
+    assert "spec.slo is not given" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["--policy", "best"], "keda, hpa, kubeai, llm-d"),
+        (["--policy", "fixed:0"], "N from 1"),
+        (["--cold-start", "soon"], "such as 30s"),
+        (["--cold-start", "-5s"], "such as 30s"),
+        (["--rate-scale", "0"], "above 0"),
+        (["--rate-scale", "nan"], "above 0"),
+        (["--rate-scale", "1e9"], "Lower --rate-scale"),
+        (["--trace", "none.csv"], "none.csv: cannot be read"),
+        (["--trace", "chat.yaml"], "no header row"),
+    ],
+)
+def test_bad_input_names_the_fix(simulate, arguments, hint):
+    result = simulate(*arguments)
+    assert isinstance(result.exception, SystemExit)
+    assert hint in result.output
