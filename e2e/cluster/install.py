@@ -48,10 +48,16 @@ def install(cluster: Cluster, mirrored_models: Sequence[str]) -> str:
 
 
 def wait_for_rollout(client: Client, namespace: str, deployment: str) -> None:
-    if not client.succeeds("rollout", "status", "--namespace", namespace, deployment, "--timeout=240s"):
-        pods = client.kubectl("get", "pods", "--namespace", namespace).stdout
-        log = client.kubectl("logs", "--namespace", namespace, deployment, "--tail=30", check=False).stdout
-        raise ClusterError(f"{deployment} did not become ready.\n{pods}\n{log}")
+    there = ("--namespace", namespace)
+    for look in range(12):
+        if client.succeeds("rollout", "status", *there, deployment, "--timeout=20s"):
+            return
+        # Not at first: pods of a broken earlier install may still be about.
+        pods = client.kubectl("get", "pods", *there).stdout
+        if look > 1 and "CrashLoopBackOff" in pods:
+            break
+    log = client.kubectl("logs", *there, deployment, "--tail=30", check=False).stdout
+    raise ClusterError(f"{deployment} did not become ready.\n{pods}\n{log}")
 
 
 def _hub_mirror(image: str) -> list[Manifest]:
