@@ -29,6 +29,7 @@ setup: .venv/test
 
 crds: .venv/product
 	$(BIN)/modelfleet crd | tee charts/modelfleet/files/crd.yaml > crds/inferenceservices.modelfleet.dev.yaml
+	$(BIN)/python docs/generate_reference.py > docs/reference.md
 
 lint: setup
 	$(BIN)/ruff check .
@@ -41,6 +42,10 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest
+
+.PHONY: bench-fleet
+bench-fleet: setup
+	$(BIN)/python -m benchmarks.fleet
 
 .PHONY: bench-sizing
 bench-sizing: setup

@@ -19,6 +19,12 @@ engineUpdates: manual
 # The only namespaces to serve, and to have rights in. Default: all.
 namespaces: []
 
+networkPolicy:
+  # Admit to each engine only the gateway, the operator, its quality gate's Job and the peers below.
+  enabled: false
+  # NetworkPolicy peers that select Prometheus's pods.
+  prometheus: []
+
 runtimes:
   bundled:
     # Default: modelfleet-engine-cuda from image.registry.

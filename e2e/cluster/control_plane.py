@@ -1,8 +1,9 @@
 """etcd and a real API server on loopback, for any user. No kubelet, so no pod runs."""
 
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from e2e.cluster.client import Client
@@ -13,8 +14,14 @@ from e2e.cluster.tools import tool
 SERVICE_NETWORK = "10.96.0.0/16"
 
 
+@dataclass(frozen=True)
+class ControlPlane(Client):
+    api_server_down: Callable[[], AbstractContextManager[None]]
+    """Kills the API server, and starts it again when the block ends."""
+
+
 @contextmanager
-def control_plane(directory: Path, controllers: Sequence[str] = ()) -> Iterator[Client]:
+def control_plane(directory: Path, controllers: Sequence[str] = ()) -> Iterator[ControlPlane]:
     """Run until the block ends, with files and logs in `directory`.
 
     `controllers` names those of kube-controller-manager to run as well, such as "garbagecollector".
@@ -47,6 +54,17 @@ def control_plane(directory: Path, controllers: Sequence[str] = ()) -> Iterator[
                     raise ClusterError(f"{name} stopped:\n{last_lines(directory / f'{name}.log')}")
             return client.answers() and client.succeeds("get", "namespace/default")
 
+        @contextmanager
+        def api_server_down() -> Iterator[None]:
+            name = "kube-apiserver"
+            processes[name].kill()
+            processes[name].wait()
+            try:
+                yield
+            finally:
+                processes[name] = stack.enter_context(_running(commands[name], directory / f"{name}.log"))
+                wait_for("the API server to be back", is_ready)
+
         wait_for(f"the API server (its log is in {directory})", is_ready)
         if controllers:
             command = [
@@ -54,7 +72,7 @@ def control_plane(directory: Path, controllers: Sequence[str] = ()) -> Iterator[
                 f"--controllers={','.join(controllers)}",
             ]
             stack.enter_context(_running(command, directory / "kube-controller-manager.log"))
-        yield client
+        yield ControlPlane(client.kubeconfig, api_server_down)
 
 
 def etcd_command(data: Path, port: int, peer_port: int) -> Command:

@@ -33,9 +33,13 @@ def install(cluster: Cluster, mirrored_models: Sequence[str]) -> str:
     if mirrored_models:
         client.apply(*_hub_mirror(image_name("operator", tag)))
         values.append(f"hub.endpoint=http://hub.{_SUPPORT_NAMESPACE}.svc.cluster.local:8000")
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    client.apply(
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": OPERATOR_NAMESPACE, "labels": labels}}
+    )
     client.helm(
         *("upgrade", "--install", "modelfleet", REPOSITORY / "charts" / "modelfleet"),
-        *("--namespace", OPERATOR_NAMESPACE, "--create-namespace"),
+        *("--namespace", OPERATOR_NAMESPACE),
         *(f"--set-string={value}" for value in values),
     )
     client.kubectl("wait", "--for=condition=Established", "crd/inferenceservices.modelfleet.dev")

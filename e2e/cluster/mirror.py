@@ -57,6 +57,20 @@ def add_stand_in(model: str, config: Mapping[str, Any], root: Path) -> None:
         (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(encoded)) + encoded)
 
 
+def add_degraded_copy(model: str, original: str, root: Path) -> None:
+    """A mirrored bf16 model with each weight cut down to a power of four: a quantisation gone too far."""
+    with locked("hub"):
+        if (root / model / LISTING).exists():
+            return
+        with _publishing(root, model, hashlib.sha1(model.encode()).hexdigest()) as folder:
+            for file in (root / original).glob("[!.]*"):
+                content = bytearray(file.read_bytes())
+                if file.suffix == ".safetensors":
+                    start = 8 + int.from_bytes(content[:8], "little")
+                    content[start::2] = bytes((len(content) - start) // 2)
+                (folder / file.name).write_bytes(content)
+
+
 @contextmanager
 def _publishing(
     root: Path, model: str, commit: str, missing_bytes: Mapping[str, int] | None = None

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from modelfleet.api.base import Record
+from modelfleet.api.base import Json, Record
 from modelfleet.api.spec import RuntimeName
 from modelfleet.api.units import Duration, Memory
 
@@ -89,12 +89,19 @@ class Gateway(Record):
     drain_seconds: int = Field(600, ge=0)
 
 
+class NetworkPolicy(Record):
+    enabled: bool = False
+    prometheus: list[Json] = Field([])
+    """NetworkPolicyPeers."""
+
+
 class Settings(Record):
     image: Images = Field(default_factory=Images)
     default_runtime: RuntimeName = "bundled"
     engine_updates: Literal["manual", "rolling"] = "manual"
     namespaces: list[str] = Field([])
     """Empty for all."""
+    network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)
     runtimes: dict[str, RuntimeSettings] = Field({})
     hub: Hub = Field(default_factory=Hub)
     prometheus: Prometheus = Field(default_factory=Prometheus)

@@ -10,7 +10,7 @@ from e2e.cluster.control_plane import control_plane
 from e2e.cluster.host import REPOSITORY
 from tests.controller.harness import Namespace, Operator
 
-CONTROLLERS = ["deployment", "replicaset", "job", "garbagecollector", "resourcequota"]
+CONTROLLERS = ["deployment", "replicaset", "job", "garbagecollector", "resourcequota", "disruption"]
 _numbers = itertools.count()
 
 

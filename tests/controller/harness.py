@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from datetime import UTC, datetime
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import yaml
@@ -15,6 +16,7 @@ from modelfleet.manifests.names import label_value
 from modelfleet.sizing.config import facts_from_config
 from tests.models import SMOLLM
 
+MODELFLEET = Path(sys.executable).with_name("modelfleet")
 COMMIT = "a" * 40
 ON_CPU = {"model": "test/smollm", "hardware": {"cpu": {"cores": 1}}}
 
@@ -23,10 +25,15 @@ def report_of(config, commit=COMMIT):
     return Report(facts=facts_from_config(config).model_copy(update={"commit": commit}))
 
 
+def minutes_ago(minutes):
+    return (datetime.now(UTC) - timedelta(minutes=minutes)).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 class Operator:
     """`modelfleet operator`, logged in as the chart's service account and given the chart's values."""
 
-    def __init__(self, cluster, directory):
+    def __init__(self, cluster, directory, program=MODELFLEET):
+        self.program = program
         self.kubeconfig, self.values, self.log = (directory / n for n in ("kubeconfig", "values.yaml", "log"))
         config = json.loads(cluster.kubeconfig.read_text())
         token = cluster.kubectl("create", "token", "modelfleet-operator", "--duration=2h").stdout.strip()
@@ -41,7 +48,7 @@ class Operator:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("KUBERNETES_")}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [Path(sys.executable).with_name("modelfleet"), "operator", "--values", self.values],
+                [self.program, "operator", "--values", self.values],
                 env=environment | {"KUBECONFIG": str(self.kubeconfig)},
                 stdout=log,
                 stderr=log,
@@ -53,6 +60,23 @@ class Operator:
             return self.process.wait(30)
         finally:
             self.process.kill()
+
+    @contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def restarted(self, **values):
+        with self.stopped():
+            self.start(**values)
+            try:
+                yield
+            finally:
+                self.stop()
 
 
 class Namespace:
@@ -129,12 +153,33 @@ class Namespace:
         status = status | {"containerStatuses": [known | container]}
         self.patch(f"pod/{pod['metadata']['name']}", {"status": status}, "--subresource=status")
 
+    def bind(self, pod, node):
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": pod["metadata"]["name"]}}
+        self.kubectl("create", "-f-", stdin=json.dumps(binding | {"target": {"name": node}}))
+
+    def refuse(self, pod, minutes=0):
+        """As the scheduler does, when no node has had room for so long."""
+        no_room = {
+            "type": "PodScheduled",
+            "status": "False",
+            "reason": "Unschedulable",
+            "message": "0/1 nodes are available: 1 Insufficient nvidia.com/gpu.",
+            "lastTransitionTime": minutes_ago(minutes),
+        }
+        self.patch(
+            f"pod/{pod['metadata']['name']}", {"status": {"conditions": [no_room]}}, "--subresource=status"
+        )
+        return pod
+
     def finish_inspection(self, report=None, name="chat"):
         report = report or report_of(SMOLLM)
         pod = self.new_pod("inspect", name)
         failed = report.facts is None
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        ended = {"exitCode": int(failed), "message": json.dumps(report.to_json()), "finishedAt": now}
+        ended = {
+            "exitCode": int(failed),
+            "message": json.dumps(report.to_json()),
+            "finishedAt": minutes_ago(0),
+        }
         self.set_container(pod, {"phase": "Failed" if failed else "Succeeded"}, state={"terminated": ended})
         return pod
 

@@ -50,21 +50,11 @@ def test_a_model_that_fits_no_card_waits_for_a_node_that_holds_it(namespace, add
 def test_a_rollout_ends_though_the_new_pod_needs_the_old_pods_gpu(namespace, add_node):
     add_node("only", "NVIDIA-L40S", 46068, 1)
     old = namespace.serve(ON_GPU, report=report_of(LLAMA_8B))
-    binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": old["metadata"]["name"]}}
-    namespace.kubectl("create", "-f-", stdin=json.dumps(binding | {"target": {"name": "only"}}))
+    namespace.bind(old, "only")
 
     edited = ON_GPU | {"engine": {"maxModelLen": 2048}}
     namespace.apply(edited | {"rollout": {"strategy": "SurgeOnly"}})
-    new = namespace.new_pod()
-    no_room = {
-        "type": "PodScheduled",
-        "status": "False",
-        "reason": "Unschedulable",
-        "message": "0/1 nodes are available: 1 Insufficient nvidia.com/gpu.",
-    }
-    namespace.patch(
-        f"pod/{new['metadata']['name']}", {"status": {"conditions": [no_room]}}, "--subresource=status"
-    )
+    new = namespace.refuse(namespace.new_pod())
     namespace.status_when(lambda status: "Insufficient" in condition(status, "Reconciling")["message"])
     assert namespace.replicas() == {revision_of(old): 1, revision_of(new): 1}
 
@@ -73,3 +63,34 @@ def test_a_rollout_ends_though_the_new_pod_needs_the_old_pods_gpu(namespace, add
     assert namespace.replicas() == {revision_of(old): 0, revision_of(new): 1}
     namespace.start_pod()
     wait_for("the old revision to go", lambda: namespace.replicas() == {revision_of(new): 1})
+
+
+def test_a_revision_that_finds_no_node_tries_each_allowed_card_once_and_is_undone(namespace, add_node):
+    add_node("first", "NVIDIA-L40S", 46068, 2)
+    add_node("second", "NVIDIA-H100-80GB-HBM3", 81559, 1)
+    old = revision_of(namespace.serve(ON_GPU | {"hardware": {"gpus": ["L40S"]}}, report=report_of(LLAMA_8B)))
+
+    namespace.apply(ON_GPU | {"hardware": {"gpus": ["H100", "L40S"]}})
+    for card in ("H100", "L40S"):
+        namespace.status_when(lambda s, card=card: (s["state"], s["plan"]["gpu"]) == ("RollingOut", card))
+        (new,) = namespace.replicas().keys() - {old}
+        namespace.refuse(namespace.new_pod(revision=new), minutes=11)
+
+    assert "No node takes" in condition(namespace.state("RolledBack"), "Stalled")["message"]
+    assert namespace.replicas() == {old: 1}
+
+
+def test_a_lost_node_moves_no_plan_and_its_replica_is_replaced(namespace, add_node, cluster):
+    add_node("doomed", "NVIDIA-L40S", 46068, 1)
+    add_node("other", "NVIDIA-H100-80GB-HBM3", 81559, 1)
+    pod = namespace.serve(ON_GPU | {"hardware": {"gpus": ["L40S", "H100"]}}, report=report_of(LLAMA_8B))
+    namespace.bind(pod, "doomed")
+
+    cluster.kubectl("delete", "node", "doomed")
+    namespace.kubectl("delete", "pod", pod["metadata"]["name"], "--force")  # As Kubernetes soon would.
+    namespace.refuse(namespace.new_pod(), minutes=11)
+
+    status = namespace.state("Unschedulable")
+    assert (condition(status, "Ready")["status"], status["plan"]["gpu"]) == ("False", "L40S")
+    assert revision_of(namespace.start_pod()) == revision_of(pod)
+    namespace.state("Ready")

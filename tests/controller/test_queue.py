@@ -1,12 +1,14 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+from prometheus_client import CollectorRegistry
+
 from modelfleet.controller.queue import WorkQueue
 
 
 @asynccontextmanager
-async def serving(work):
-    queue = WorkQueue()
+async def serving(work, registry=None):
+    queue = WorkQueue(registry)
     workers = [asyncio.create_task(queue.serve(work)) for _ in range(3)]
     try:
         async with asyncio.timeout(30):
@@ -50,3 +52,23 @@ async def test_a_failure_and_a_requested_recheck_both_come_back():
         queue.add("a")
         await done.wait()
     assert results == []
+
+
+async def test_the_metrics_count_waiting_services_reconciles_and_errors():
+    registry, attempts, done = CollectorRegistry(), [], asyncio.Event()
+
+    async def fails_once(key):
+        attempts.append(key)
+        if len(attempts) == 1:
+            raise OSError
+        done.set()
+
+    def value(name):
+        return registry.get_sample_value(f"modelfleet_operator_{name}")
+
+    async with serving(fails_once, registry) as queue:
+        queue.add("a")
+        assert value("queue_depth") == 1
+        await done.wait()
+    names = ("queue_depth", "queue_wait_seconds_count", "reconcile_seconds_count", "reconcile_errors_total")
+    assert [value(name) for name in names] == [0, 2, 2, 1]

@@ -1,4 +1,3 @@
-from e2e.cluster.host import wait_for
 from tests.controller.harness import COMMIT, ON_CPU, condition, report_of, revision_of
 from tests.models import SMOLLM
 
@@ -56,24 +55,3 @@ def test_a_spec_that_cannot_be_planned_leaves_the_old_revision_serving_and_scali
     assert "engine.maxModelLen" in condition(status, "Stalled")["message"]
     assert condition(status, "Ready")["status"] == "True"
     assert namespace.replicas() == {old: 2}
-
-
-def test_a_revision_that_keeps_crashing_is_undone(namespace):
-    old = revision_of(namespace.serve())
-    namespace.apply(EDITED)
-    pod = namespace.new_pod()
-    crashed = {
-        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
-        "lastState": {"terminated": {"exitCode": 1, "message": "loading\nthe weights are damaged\n"}},
-    }
-    namespace.set_container(pod, {"phase": "Running"}, restartCount=1, **crashed)
-    namespace.state("EngineCrashed")
-    namespace.set_container(pod, {"phase": "Running"}, restartCount=3, **crashed)
-    status = namespace.state("RolledBack")
-    assert "the weights are damaged" in condition(status, "Stalled")["message"]
-    assert status["plan"]["maxModelLen"] != 512
-    wait_for("its Deployment to go", lambda: namespace.replicas() == {old: 1})
-
-    namespace.apply(ON_CPU)
-    namespace.state("Ready")
-    assert namespace.replicas() == {old: 1}

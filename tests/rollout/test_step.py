@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelfleet.rollout.step import Fleet, next_step
+from modelfleet.rollout.step import Fleet, next_step, trial_step
 
 
 def fleet(name, gpus=1, card="L4", holds=10, **pods):
@@ -79,3 +79,13 @@ def test_small_replicas_leave_no_faster_than_large_ones_replace_them():
 
 def test_at_zero_replicas_the_old_revision_just_goes():
     assert next_step(0, fleet("new"), [running("old", 0)], True).replicas == {"new": 0}
+
+
+@pytest.mark.parametrize(("replicas", "kept"), [(1, 1), (2, 1), (4, 3)])
+def test_a_trial_with_no_room_takes_a_replicas_place_but_never_the_last_ones(replicas, kept):
+    candidate = fleet("new", replicas=1, lacks_room=True)
+    assert trial_step(replicas, candidate, running("old", replicas), True).replicas == {"new": 1, "old": kept}
+
+
+def test_a_trial_of_a_sleeping_service_starts_the_old_revision_first():
+    assert trial_step(0, fleet("new"), fleet("old"), True).replicas == {"new": 0, "old": 1}

@@ -23,6 +23,10 @@ metadata:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    {{- /* With the feature off, the operator only removes the policies that it once made. */}}
+    verbs: [get, list, watch, delete{{ if $.Values.networkPolicy.enabled }}, create, patch{{ end }}]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch]

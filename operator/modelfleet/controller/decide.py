@@ -14,7 +14,13 @@ from modelfleet.controller.shrinking import deletion_cost_writes
 from modelfleet.controller.status import Event, build_status, with_trouble
 from modelfleet.controller.target import Target, find_target
 from modelfleet.controller.trouble import Trouble
-from modelfleet.controller.writes import Write, is_service_name_taken, job_writes, serving_writes
+from modelfleet.controller.writes import (
+    Write,
+    is_service_name_taken,
+    job_writes,
+    policy_writes,
+    serving_writes,
+)
 from modelfleet.manifests.children import chart_image
 from modelfleet.manifests.names import service_name
 from modelfleet.rollout.turns import Update
@@ -55,10 +61,12 @@ def decide(seen: Seen, settings: Settings) -> Outcome:
         RECHECK_SECONDS if is_waiting else None,
     )
     jobs = [job for job in (target.job, trial.job if trial else None) if job]
+    writes = policy_writes(seen, settings)
+    if serving:
+        writes += deletion_cost_writes(seen, serving) + serving_writes(seen, serving)
     return Outcome(
         status=build_status(seen, serving, target.trouble, settings),
-        writes=(deletion_cost_writes(seen, serving) + serving_writes(seen, serving) if serving else [])
-        + job_writes(seen, jobs),
+        writes=writes + job_writes(seen, jobs),
         events=[Event("Normal", "GatePassed", verdict.message)] if verdict and verdict.passed else [],
         watch=load_watch(seen, spec, serving) if serving else None,
         recheck_seconds=min((seconds for seconds in rechecks if seconds is not None), default=None),

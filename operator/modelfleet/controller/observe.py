@@ -35,6 +35,7 @@ async def observe(kube: Kube, cache: Cache, key: ServiceKey) -> Seen | None:
         deployments=owned(kinds.DEPLOYMENTS),
         jobs=owned(kinds.JOBS),
         budgets=owned(kinds.BUDGETS),
+        policies=owned(kinds.POLICIES),
         pods=found[kinds.PODS],
         # The watches bring only Services with our label, and another's may have the name.
         service=owned(kinds.SERVICES).get(name) or await kube.get(kinds.SERVICES, key.namespace, name),

@@ -5,7 +5,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
+from prometheus_client import CollectorRegistry
+
 from modelfleet.api.identity import ServiceKey
+from modelfleet.controller.queue_metrics import QueueMetrics
 
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 30
@@ -17,16 +20,18 @@ Work = Callable[[ServiceKey], Awaitable[float | None]]
 
 
 class WorkQueue:
-    def __init__(self) -> None:
+    def __init__(self, registry: CollectorRegistry | None = None) -> None:
         self._ready: asyncio.Queue[ServiceKey] = asyncio.Queue()
-        self._wanted: set[ServiceKey] = set()
+        self._wanted_at: dict[ServiceKey, float] = {}
         self._started_at: dict[ServiceKey, float] = {}
         self._timers: dict[ServiceKey, asyncio.TimerHandle] = {}
         self._backoff_seconds: dict[ServiceKey, float] = {}
+        self._metrics = QueueMetrics(registry)
+        self._metrics.depth.set_function(lambda: len(self._wanted_at))
 
     def add(self, key: ServiceKey) -> None:
-        if key not in self._wanted:
-            self._wanted.add(key)
+        if key not in self._wanted_at:
+            self._wanted_at[key] = time.monotonic()
             if key not in self._started_at:
                 self._ready.put_nowait(key)
 
@@ -37,13 +42,13 @@ class WorkQueue:
     async def serve(self, work: Work) -> None:
         while True:
             key = await self._ready.get()
-            self._wanted.discard(key)
+            self._metrics.wait_seconds.observe(time.monotonic() - self._wanted_at.pop(key))
             if timer := self._timers.pop(key, None):
                 timer.cancel()
             self._started_at[key] = time.monotonic()
             delay_seconds = await self._attempt(work, key)
-            del self._started_at[key]
-            if key in self._wanted:
+            self._metrics.reconcile_seconds.observe(time.monotonic() - self._started_at.pop(key))
+            if key in self._wanted_at:
                 self._ready.put_nowait(key)
             elif delay_seconds is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay_seconds, self.add, key)
@@ -53,6 +58,7 @@ class WorkQueue:
         try:
             return await work(key)
         except Exception as error:
+            self._metrics.errors.inc()
             log.warning("%s: retrying in %g s after %r", key, backoff_seconds, error)
             self._backoff_seconds[key] = min(2 * backoff_seconds, _LONGEST_BACKOFF_SECONDS)
             return backoff_seconds

@@ -31,6 +31,7 @@ class Seen:
     deployments: dict[str, Json] = field(default_factory=dict)
     jobs: dict[str, Json] = field(default_factory=dict)
     budgets: dict[str, Json] = field(default_factory=dict)
+    policies: dict[str, Json] = field(default_factory=dict)
     pods: list[Json] = field(default_factory=list)
     service: Json | None = None
     """The Service of the name that we need, whoever owns it."""

@@ -11,10 +11,13 @@ from modelfleet.controller import kinds
 from modelfleet.controller.seen import Seen
 from modelfleet.controller.serving import Serving
 from modelfleet.controller.trouble import lost_replicas
-from modelfleet.manifests import children, names
+from modelfleet.manifests import children, guards, names
+from modelfleet.settings import Settings
 
 _APPLIED_ANNOTATION = f"{GROUP}/applied"
 _RETIRED_REVISIONS_KEPT = 3
+# What is added to these changes their meaning: a selector with a label too many selects nothing.
+_EXACT_KEYS = ("selector", "podSelector", "ingress")
 _QUANTITY_KEYS = ("resources", "sizeLimit", "divisor")
 
 
@@ -50,6 +53,12 @@ def job_writes(seen: Seen, jobs: list[Json]) -> list[Write]:
     return created + _deletions(kinds.JOBS, [live for name, live in seen.jobs.items() if name not in wanted])
 
 
+def policy_writes(seen: Seen, settings: Settings) -> list[Write]:
+    if policy := guards.network_policy(seen.owner, settings):
+        return _applied(kinds.POLICIES, policy, seen.policies.get(policy["metadata"]["name"]))
+    return _deletions(kinds.POLICIES, list(seen.policies.values()))
+
+
 def serving_writes(seen: Seen, serving: Serving) -> list[Write]:
     """In an order that is safe to stop at any point: record, then add, then take away."""
     writes: list[Write] = []
@@ -76,9 +85,7 @@ def serving_writes(seen: Seen, serving: Serving) -> list[Write]:
                 deployment, {children.IN_PLACE_ANNOTATION: str(serving.step.in_place_of)}
             )
         writes += _applied(kinds.DEPLOYMENTS, deployment, seen.deployments.get(name))
-    budget = children.disruption_budget(
-        seen.owner, sum(lost_replicas(seen, n) for n in serving.step.replicas)
-    )
+    budget = guards.disruption_budget(seen.owner, sum(lost_replicas(seen, n) for n in serving.step.replicas))
     writes += _applied(kinds.BUDGETS, budget, seen.budgets.get(budget["metadata"]["name"]))
 
     # A Deployment whose revision someone deleted cannot be stepped down, so it waits for its successor.
@@ -134,9 +141,8 @@ def _applied(kind: kinds.Kind, wanted: Json, live: Json | None, is_vital: bool =
     wanted = names.annotated(wanted, {_APPLIED_ANNOTATION: names.digest(wanted)})
     if live is None:
         return [Apply(kind, wanted, is_vital)]
-    # A selector with a label too many holds all of ours, and selects nothing.
-    has_selector = live["spec"].get("selector") == wanted["spec"]["selector"]
-    if has_selector and all(_holds(live[part], wanted[part]) for part in ("metadata", "spec")):
+    is_exact = all(live["spec"].get(key) == wanted["spec"].get(key) for key in _EXACT_KEYS)
+    if is_exact and all(_holds(live[part], wanted[part]) for part in ("metadata", "spec")):
         return []
     return [Apply(kind, wanted, is_vital, live["metadata"]["uid"])]
 

@@ -1,10 +1,11 @@
-"""The objects that run a service: a ControllerRevision and a Deployment a revision, a Service, a budget."""
+"""The objects that run a service: a ControllerRevision and a Deployment a revision, and a Service."""
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import GROUP, Owner
 from modelfleet.api.spec import Spec
 from modelfleet.manifests import names
 from modelfleet.manifests.engine_pod import engine_template
+from modelfleet.manifests.guards import disruption_budget, network_policy
 from modelfleet.rollout.revision import Revision, StoredRevision
 from modelfleet.runtimes.base import PORT
 from modelfleet.runtimes.registry import RUNTIMES, runtime_for
@@ -108,23 +109,6 @@ def service(owner: Owner, only_revision: str | None = None) -> Json:
     }
 
 
-def disruption_budget(owner: Owner, lost_replicas: int = 0) -> Json:
-    """A drain takes one replica at a time, and does not wait for those that will not come back."""
-    labels = names.labels(owner, "engine")
-    return {
-        "apiVersion": "policy/v1",
-        "kind": "PodDisruptionBudget",
-        "metadata": names.metadata(
-            owner, names.child_name(owner.name, names.digest([owner.name, owner.uid])), labels
-        ),
-        "spec": {
-            "selector": {"matchLabels": labels},
-            "maxUnavailable": 1 + lost_replicas,
-            "unhealthyPodEvictionPolicy": "AlwaysAllow",
-        },
-    }
-
-
 def service_url(owner: Owner, settings: Settings) -> str:
     """Through the gateway. An operator that runs without the chart has none."""
     if settings.gateway.url:
@@ -144,6 +128,7 @@ def render_children(
         deployment(owner, revision, replicas),
         service(owner),
         disruption_budget(owner),
+        *filter(None, [network_policy(owner, settings)]),
     ]
 
 

@@ -1,0 +1,21 @@
+# Teaches Argo CD to read an InferenceService's status:
+#   kubectl patch configmap argocd-cm --namespace argocd --patch-file examples/gitops/argocd-health.yaml
+data:
+  resource.customizations.health.modelfleet.dev_InferenceService: |
+    local status = obj.status or {}
+    if status.observedGeneration ~= obj.metadata.generation then
+      return {status = "Progressing", message = "The operator has not yet seen this spec."}
+    end
+    local holding = {}
+    for _, condition in ipairs(status.conditions or {}) do
+      if condition.status == "True" then
+        holding[condition.type] = condition.message or ""
+      end
+    end
+    if holding.Stalled then
+      return {status = "Degraded", message = holding.Stalled}
+    end
+    if holding.Ready and not holding.Reconciling then
+      return {status = "Healthy", message = holding.Ready}
+    end
+    return {status = "Progressing", message = holding.Reconciling or ""}

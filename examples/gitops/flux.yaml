@@ -1,0 +1,24 @@
+# Syncs a folder of InferenceServices. Flux reads their conditions with no further setup.
+apiVersion: source.toolkit.fluxcd.io/v1
+kind: GitRepository
+metadata:
+  name: fleet
+  namespace: flux-system
+spec:
+  interval: 1m
+  url: https://git.example.com/ml/fleet.git
+  ref: {branch: main}
+---
+apiVersion: kustomize.toolkit.fluxcd.io/v1
+kind: Kustomization
+metadata:
+  name: models
+  namespace: flux-system
+spec:
+  sourceRef: {kind: GitRepository, name: fleet}
+  path: ./models
+  interval: 1h
+  prune: true
+  wait: true
+  # Long enough to download and load the largest model.
+  timeout: 30m

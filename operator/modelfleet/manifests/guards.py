@@ -1,0 +1,53 @@
+"""The objects that protect a service's pods: from drains, and from other pods."""
+
+from modelfleet.api.base import Json
+from modelfleet.api.identity import Owner
+from modelfleet.manifests import names
+from modelfleet.runtimes.base import PORT
+from modelfleet.settings import Settings
+
+
+def disruption_budget(owner: Owner, lost_replicas: int = 0) -> Json:
+    """A drain takes one replica at a time, and does not wait for those that will not come back."""
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": _metadata(owner),
+        "spec": {
+            "selector": {"matchLabels": names.labels(owner, "engine")},
+            "maxUnavailable": 1 + lost_replicas,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        },
+    }
+
+
+def network_policy(owner: Owner, settings: Settings) -> Json | None:
+    if not settings.network_policy.enabled:
+        return None
+    ours = {"key": names.COMPONENT_LABEL, "operator": "In", "values": ["gateway", "operator"]}
+    peers = [
+        {
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.release_namespace}},
+            "podSelector": {
+                "matchLabels": {"app.kubernetes.io/name": "modelfleet"},
+                "matchExpressions": [ours],
+            },
+        },
+        {"podSelector": {"matchLabels": names.labels(owner, "gate")}},
+        *settings.network_policy.prometheus,
+    ]
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": _metadata(owner),
+        "spec": {
+            "podSelector": {"matchLabels": names.labels(owner, "engine")},
+            "policyTypes": ["Ingress"],
+            "ingress": [{"from": peers, "ports": [{"port": PORT, "protocol": "TCP"}]}],
+        },
+    }
+
+
+def _metadata(owner: Owner) -> Json:
+    name = names.child_name(owner.name, names.digest([owner.name, owner.uid]))
+    return names.metadata(owner, name, names.labels(owner, "engine"))

@@ -1,0 +1,51 @@
+"""A stand-in for the kubelet that needs no steering: inspections succeed, and engines are ready at once."""
+
+import asyncio
+import threading
+from contextlib import contextmanager, suppress
+
+from modelfleet.controller import kinds
+from modelfleet.controller.kube import UNREACHABLE, ApiError, connect
+from tests.controller.harness import report_of
+from tests.models import SMOLLM
+
+
+def status_for(pod, report):
+    container = pod["spec"]["containers"][0]
+    known = {"name": container["name"], "image": container["image"], "imageID": "", "restartCount": 0}
+    if container["name"] == "inspect":
+        state = {"terminated": {"exitCode": 0, "message": report.to_text()}}
+        return {"phase": "Succeeded", "containerStatuses": [known | {"ready": False, "state": state}]}
+    return {
+        "phase": "Running",
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "containerStatuses": [known | {"ready": True, "state": {"running": {}}}],
+    }
+
+
+async def run_new_pods(kube, namespace):
+    for pod in await kube.list(kinds.PODS, namespace):
+        if "containerStatuses" not in pod["status"]:
+            with suppress(ApiError):  # It has been deleted.
+                patch = {"status": status_for(pod, report_of(SMOLLM))}
+                await kube.merge(kinds.PODS, namespace, f"{pod['metadata']['name']}/status", patch)
+
+
+@contextmanager
+def eager_kubelet(namespace):
+    stop = threading.Event()
+
+    async def run():
+        async with connect(namespace.cluster.kubeconfig) as kube:
+            while not stop.is_set():
+                with suppress(ApiError, *UNREACHABLE):
+                    await run_new_pods(kube, namespace.name)
+                await asyncio.sleep(0.1)
+
+    thread = threading.Thread(target=asyncio.run, args=[run()])
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

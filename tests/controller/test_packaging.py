@@ -1,0 +1,47 @@
+"""Installs the committed checkout into a new environment, and runs it from outside the checkout."""
+
+import sys
+
+import pytest
+
+from e2e.cluster.host import REPOSITORY, run
+from e2e.service import SMOLLM
+from tests.controller.harness import Operator
+from tests.engine.servers import serving
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+
+def from_wheel(directory):
+    run(["git", "clone", REPOSITORY, directory / "clone"])
+    run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", directory, directory / "clone"])
+    (wheel,) = directory.glob("*.whl")
+    return wheel
+
+
+def from_git_url(_):
+    return f"git+{REPOSITORY.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [from_wheel, from_git_url])
+def test_an_installed_copy_reconciles_and_serves(source, namespace, cluster, operator, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    programs = tmp_path / "venv/bin"
+    run([sys.executable, "-m", "venv", programs.parent])
+    run([programs / "pip", "install", source(tmp_path)], timeout_seconds=900)
+
+    crd = run([programs / "modelfleet", "crd"]).stdout
+    cluster.kubectl("apply", "--server-side", "--filename=-", stdin=crd)
+    installed = Operator(cluster, tmp_path, programs / "modelfleet")
+    with operator.stopped():
+        installed.start()
+        try:
+            namespace.serve()
+        finally:
+            installed.stop()
+    assert "applied deployments" in installed.log.read_text()
+
+    with serving(SMOLLM, command=[programs / "modelfleet-engine"]) as server:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.client.chat.completions.create(model="test", messages=question, temperature=0)
+    assert "Paris" in reply.choices[0].message.content
