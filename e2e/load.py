@@ -12,6 +12,8 @@ from openai.types import Completion
 
 from e2e.service import PATIENCE_SECONDS, Service
 
+RUNNING = "vllm:num_requests_running"
+
 _PLAIN_TOKENS = range(1000, 40_000)
 
 
@@ -25,6 +27,26 @@ def open_stream(service: Service, prompt_tokens: int, output_tokens: int) -> Str
         stream_options={"include_usage": True},
         extra_body={"ignore_eos": True},
     )
+
+
+def open_a_stream_on_each_pod(service: Service, output_tokens: int) -> dict[str, Stream[Completion]]:
+    """By pod. Two gateway pods may choose the same replica, so a stream beside another is dropped."""
+    pods = [pod["metadata"]["name"] for pod in service.engine_pods()]
+    streams: dict[str, Stream[Completion]] = {}
+
+    def running_once_settled() -> dict[str, float] | None:
+        counts = {pod: service.gauge(pod, RUNNING) for pod in pods}
+        return counts if sum(counts.values()) == len(streams) + 1 else None
+
+    for _ in range(40):
+        stream = open_stream(service, 4, output_tokens)
+        counts = service.wait_for("the streams to run", running_once_settled)
+        (pod,) = (pod for pod in pods if counts[pod] > (pod in streams))
+        if streams.setdefault(pod, stream) is not stream:
+            stream.close()
+        if len(streams) == len(pods):
+            return streams
+    raise AssertionError("The gateway never sent a request to the second pod")
 
 
 def read_to_the_end(stream: Stream[Completion], output_tokens: int) -> None:

@@ -8,12 +8,11 @@ import pytest
 
 from e2e.cluster.host import REPOSITORY
 from e2e.cluster.install import GATEWAY, OPERATOR_NAMESPACE, wait_for_rollout
-from e2e.load import open_stream
+from e2e.load import RUNNING, open_a_stream_on_each_pod, open_stream
 from e2e.outages import kill_engine, operator_stopped
 from e2e.service import PATIENCE_SECONDS, on_cpu
 
 QUESTION = "What is the capital of France?"
-RUNNING = "vllm:num_requests_running"
 ROOMY = {"maxModelLen": 8192, "maxNumSeqs": 8}
 # More than a test has time to generate.
 ENDLESS_TOKENS = 8000
@@ -26,25 +25,6 @@ def logged(service, **fields):
     wanted = {"service": f"{service.namespace}/{service.name}"} | fields
     lines = (json.loads(line) for line in text.splitlines() if line.startswith("{"))
     return [line for line in lines if wanted.items() <= line.items()]
-
-
-def begin_a_stream_on_each_pod(service):
-    """By pod. Two gateway pods may choose the same replica, so a stream beside another is dropped."""
-    pods, streams = [pod["metadata"]["name"] for pod in service.engine_pods()], {}
-
-    def running_once_settled():
-        counts = {pod: service.gauge(pod, RUNNING) for pod in pods}
-        return counts if sum(counts.values()) == len(streams) + 1 else None
-
-    for _ in range(40):
-        stream = open_stream(service, 4, ENDLESS_TOKENS)
-        counts = service.wait_for("the streams to run", running_once_settled)
-        (pod,) = (pod for pod in pods if counts[pod] > (pod in streams))
-        if streams.setdefault(pod, stream) is not stream:
-            stream.close()
-        if len(streams) == len(pods):
-            return streams
-    raise AssertionError("The gateway never sent a request to the second pod")
 
 
 def test_a_request_to_a_service_at_zero_is_held_and_answered(service_named):
@@ -84,7 +64,7 @@ def test_a_killed_pod_loses_only_the_streams_it_had_begun_even_with_the_operator
             assert reply.usage.completion_tokens == 4
 
     with operator_stopped(cluster.client), ThreadPoolExecutor() as threads:
-        (doomed, lost), (survivor, kept) = begin_a_stream_on_each_pod(service).items()
+        (doomed, lost), (survivor, kept) = open_a_stream_on_each_pod(service, ENDLESS_TOKENS).items()
         clients = [threads.submit(keep_asking, client) for client in range(4)]
         try:
             kill_engine(cluster.client, service.namespace, doomed)

@@ -1,10 +1,9 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-from e2e.load import open_stream, read_to_the_end, steady_load
+from e2e.load import RUNNING, open_a_stream_on_each_pod, open_stream, read_to_the_end, steady_load
 from e2e.service import on_cpu
 
-RUNNING = "vllm:num_requests_running"
+CPU_SECONDS = "process_cpu_seconds_total"
 WAITING = "vllm:num_requests_waiting"
 KV_USE = "vllm:kv_cache_usage_perc"
 ONE_OR_TWO = {"minReplicas": 1, "maxReplicas": 2, "headroom": 0}
@@ -14,30 +13,14 @@ def pod_names(service):
     return [pod["metadata"]["name"] for pod in service.engine_pods()]
 
 
-def tokens_that_outlast_a_scale_down(service):
-    """The operator's next look and the pod's preStop pause take about 8 seconds."""
-    started = time.monotonic()
-    read_to_the_end(open_stream(service, 1, 50), 50)
-    tokens_per_second = 50 / (time.monotonic() - started)
-    # The floor is for a machine that was busy just now, and is about to be idle.
-    return min(max(round(30 * tokens_per_second), 900), 4000)
+def tokens_that_outlast_a_scale_down(service, pod):
+    """The operator's next look and the pod's preStop pause take about 8 seconds.
 
-
-def open_a_stream_on_each_pod(service, output_tokens):
-    """Two gateway pods may choose the same replica, so a stream that lands beside another is dropped."""
-    pods, streams = pod_names(service), []
-
-    def running_once_settled():
-        counts = [service.gauge(pod, RUNNING) for pod in pods]
-        return counts if sum(counts) == len(streams) else None
-
-    for _ in range(40):
-        streams.append(open_stream(service, 1, output_tokens))
-        if max(service.wait_for("the streams to run", running_once_settled)) > 1:
-            streams.pop().close()
-        elif len(streams) == len(pods):
-            return streams
-    raise AssertionError("The gateway never sent a request to the second pod")
+    By the engine's CPU time, as a busy machine may be idle a moment later.
+    """
+    before = service.gauge(pod, CPU_SECONDS)
+    read_to_the_end(open_stream(service, 1, 32), 32)
+    return min(round(14 * 32 / (service.gauge(pod, CPU_SECONDS) - before)), 4000)
 
 
 def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
@@ -48,10 +31,10 @@ def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
         )
     )
     (first_pod,) = pod_names(service.wait_until_it_answers())
-    long_tokens = tokens_that_outlast_a_scale_down(service)
+    long_tokens = tokens_that_outlast_a_scale_down(service, first_pod)
     assert service.status()["scaling"]["desiredReplicas"] == 1
 
-    with steady_load(service, clients=8, prompt_tokens=8, output_tokens=24):
+    with steady_load(service, clients=8, prompt_tokens=8, output_tokens=12):
         service.wait_for_ready_replicas(2)
         (second_pod,) = set(pod_names(service)) - {first_pod}
         service.wait_for("the new pod to share the load", lambda: service.gauge(second_pod, RUNNING))
@@ -61,7 +44,7 @@ def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
     # The default delay has kept both pods. Whichever goes when it is shortened has a stream.
     streams = open_a_stream_on_each_pod(service, long_tokens)
     with ThreadPoolExecutor() as threads:
-        readers = [threads.submit(read_to_the_end, stream, long_tokens) for stream in streams]
+        readers = [threads.submit(read_to_the_end, stream, long_tokens) for stream in streams.values()]
         service.change(autoscaling={"scaleDownDelay": "1s"})
         (leaving,) = service.wait_for(
             "a pod to be removed",
