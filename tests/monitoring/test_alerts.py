@@ -98,6 +98,13 @@ STORIES = {
         'GPULost,cause="missing"',
     ),
     "a whole node is scaled away": ({f"DCGM_FI_DEV_GPU_TEMP{{{GPU}}}": "50+0x80 stale"}, None),
+    "one of two nodes is scaled away, under the newer label": (
+        {
+            f"DCGM_FI_DEV_GPU_TEMP{{{gpu.replace('Hostname=', 'hostname=')}}}": values
+            for gpu, values in ((GPU, steady(50)), (SECOND_GPU.replace("node", "other"), "50+0x80 stale"))
+        },
+        None,
+    ),
     "a GPU falls off the bus": (
         {f"DCGM_FI_DEV_XID_ERRORS{{{ON_POD}}}": "0+0x90 79+0x20"},
         'GPULost,cause="xid"',

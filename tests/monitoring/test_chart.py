@@ -19,14 +19,14 @@ def test_by_default_the_chart_needs_no_prometheus_operator_and_ships_the_dashboa
 
 def test_monitors_and_alerts_follow_the_values():
     objects = rendered(
-        "monitoring.podMonitors.enabled=true,monitoring.podMonitors.labels.release=7,namespaces={a,b}",
+        "monitoring.podMonitors.enabled=true,monitoring.podMonitors.labels.release=stack,namespaces={a,b}",
         "monitoring.alerts.enabled=true,monitoring.alerts.disabled={ModelfleetGPULost}",
     )
     engines = objects["PodMonitor/modelfleet-engines"]
     alerts = {
         rule["alert"] for rule in objects["PrometheusRule/modelfleet-alerts"]["spec"]["groups"][0]["rules"]
     }
-    assert engines["metadata"]["labels"]["release"] == "7"
+    assert engines["metadata"]["labels"]["release"] == "stack"
     assert engines["spec"]["namespaceSelector"] == {"matchNames": ["a", "b"]}
     assert (len(alerts), "ModelfleetGPULost" in alerts) == (5, False)
 

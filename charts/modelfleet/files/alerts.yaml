@@ -72,21 +72,22 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }} has left {{ $value }} GPUs idle for an hour."
           description: "Lower autoscaling.minReplicas (0 scales to zero) or autoscaling.headroom, or remove spec.replicas."
+      # The exporter has spelled the node's label both ways.
       - alert: ModelfleetGPULost
         expr: |
-          max_over_time(count by (Hostname) (group by (Hostname, UUID) (DCGM_FI_DEV_GPU_TEMP))[6h:1m])
-          - count by (Hostname) (group by (Hostname, UUID) (DCGM_FI_DEV_GPU_TEMP)) > 0
+          max_over_time(count by (hostname, Hostname) (group by (hostname, Hostname, UUID) (DCGM_FI_DEV_GPU_TEMP))[6h:1m])
+          - count by (hostname, Hostname) (group by (hostname, Hostname, UUID) (DCGM_FI_DEV_GPU_TEMP)) > 0
         for: 5m
         labels: {severity: critical, cause: missing}
         annotations:
-          summary: "{{ $labels.Hostname }} reports {{ $value }} fewer GPUs than it did."
+          summary: "{{ or $labels.hostname $labels.Hostname }} reports {{ $value }} fewer GPUs than it did."
           description: Drain the node so that its replicas move, then reboot or replace it.
       # Xid 79: the GPU has fallen off the bus.
       - alert: ModelfleetGPULost
-        expr: group by (Hostname, UUID) (DCGM_FI_DEV_XID_ERRORS == 79)
+        expr: group by (hostname, Hostname, UUID) (DCGM_FI_DEV_XID_ERRORS == 79)
         labels: {severity: critical, cause: xid}
         annotations:
-          summary: "{{ $labels.UUID }} on {{ $labels.Hostname }} has fallen off the bus."
+          summary: "{{ $labels.UUID }} on {{ or $labels.hostname $labels.Hostname }} has fallen off the bus."
           description: Drain the node so that its replicas move, then reboot or replace it.
       - alert: ModelfleetStuckAtMaximum
         expr: |

@@ -1,12 +1,6 @@
 {{- $monitoring := .Values.monitoring }}
 {{- $prefix := .Release.Name | trunc 53 | trimSuffix "-" }}
 {{- $labels := dict "app.kubernetes.io/name" "modelfleet" "app.kubernetes.io/instance" .Release.Name "app.kubernetes.io/managed-by" .Release.Service }}
-{{- define "modelfleet.monitoringLabels" }}
-{{- /* `--set` makes a number of 1, and a label must be text. */}}
-{{- range $key, $value := . }}
-{{ $key | quote }}: {{ $value | toString | quote }}
-{{- end }}
-{{- end }}
 
 {{- if $monitoring.podMonitors.enabled }}
 ---
@@ -15,7 +9,7 @@ kind: PodMonitor
 metadata:
   name: {{ $prefix }}-engines
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "modelfleet.monitoringLabels" (merge (dict) $monitoring.podMonitors.labels $labels) | indent 4 }}
+  labels: {{- toYaml (merge (dict) $monitoring.podMonitors.labels $labels) | nindent 4 }}
 spec:
   namespaceSelector:
     {{- with .Values.namespaces }}
@@ -43,7 +37,7 @@ kind: PodMonitor
 metadata:
   name: {{ $prefix }}-{{ $component }}
   namespace: {{ $.Release.Namespace }}
-  labels: {{- include "modelfleet.monitoringLabels" (merge (dict) $monitoring.podMonitors.labels $labels) | indent 4 }}
+  labels: {{- toYaml (merge (dict) $monitoring.podMonitors.labels $labels) | nindent 4 }}
 spec:
   selector:
     matchLabels:
@@ -79,7 +73,7 @@ kind: PrometheusRule
 metadata:
   name: {{ $prefix }}-alerts
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "modelfleet.monitoringLabels" (merge (dict) $monitoring.alerts.labels $labels) | indent 4 }}
+  labels: {{- toYaml (merge (dict) $monitoring.alerts.labels $labels) | nindent 4 }}
 spec:
   groups:
     - name: {{ $group.name }}
@@ -93,7 +87,7 @@ kind: ConfigMap
 metadata:
   name: {{ $prefix }}-dashboard
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "modelfleet.monitoringLabels" (merge (dict) $monitoring.dashboard.labels $labels) | indent 4 }}
+  labels: {{- toYaml (merge (dict) $monitoring.dashboard.labels $labels) | nindent 4 }}
 data:
   modelfleet.json: | {{- .Files.Get "files/dashboard.json" | nindent 4 }}
 {{- end }}
