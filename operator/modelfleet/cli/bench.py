@@ -53,7 +53,9 @@ def bench(
     seed: Annotated[int, typer.Option(help="For lengths and arrivals.")] = 0,
     service: Annotated[
         str | None,
-        typer.Option(metavar="[NAMESPACE/]NAME", help="Read its settings, SLO and metrics from the cluster."),
+        typer.Option(
+            metavar="[NAMESPACE/]NAME", help="Whose SLO and metrics to read. Default: the gateway's."
+        ),
     ] = None,
     metrics_url: Annotated[
         list[str] | None, typer.Option(help="Each engine's metrics. Default: /metrics beside /v1.")
@@ -135,24 +137,30 @@ async def _measure(
     target: "Target", workload: "Workload", slo: "Objective", name: str | None
 ) -> "BenchRecord":
     import asyncio
-    from contextlib import AsyncExitStack
     from dataclasses import replace
 
     from modelfleet.measure.bench.run import run_bench
-    from modelfleet.measure.endpoint import with_model
+    from modelfleet.measure.endpoint import model_card, with_model
 
-    target, stop = replace(target, endpoint=await with_model(target.endpoint)), asyncio.Event()
-    async with AsyncExitStack() as stack:
-        if name:
-            from modelfleet.measure.cluster import engine_metrics, find_service, logged_in
-
-            kube = await stack.enter_async_context(logged_in())
-            service = await find_service(kube, name, None)
-            urls = await stack.enter_async_context(engine_metrics(kube, service))
-            setup, slo = target.setup.over(service.setup), slo.over(service.slo)
-            target = replace(target, metrics_urls=urls, setup=setup, on_cpu=service.on_cpu)
+    async def run(target: "Target", slo: "Objective") -> "BenchRecord":
+        stop = asyncio.Event()
         with terminal.on_signals(stop.set), terminal.progress("Requests", workload.total) as advance:
             return await run_bench(target, workload, slo, advance, stop)
+
+    endpoint = await with_model(target.endpoint)
+    target, card = replace(target, endpoint=endpoint), await model_card(endpoint)
+    namespace = None if target.metrics_urls else endpoint.gateway_namespace(card)
+    if not (name or namespace):
+        return await run(target, slo)
+
+    from modelfleet.measure.bench.served import name_behind, run_against
+
+    try:
+        name = name or await name_behind(namespace or "", card)
+    except MeasureError as error:
+        terminal.warn([f"The engines behind this gateway can't be read: {error}"])
+        return await run(target, slo)
+    return await run_against(name, target, slo, run)
 
 
 def _compare(before: Path, after: Path, output: Output) -> None:

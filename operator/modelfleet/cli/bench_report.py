@@ -24,6 +24,7 @@ _FIGURES = {
     "timeouts": ("Time-outs", number_text),
     "peakKvUtilization": ("Peak KV cache", share_text),
     "peakMemoryBytes": ("Peak host memory", _bytes_text),
+    "peakGpuMemoryBytes": ("Peak GPU memory", _bytes_text),
 }
 _NOTABLE_CHANGE = 0.05
 
@@ -59,7 +60,9 @@ def show_record(record: BenchRecord) -> None:
             "red" * bool(record.errors or record.timeouts),
         ),
         "Peak KV cache": plain(share_text(record.peak_kv_utilization)),
-        "Peak host memory": plain(_bytes_text(record.peak_memory_bytes)),
+        "Peak memory": plain(
+            f"host {_bytes_text(record.peak_memory_bytes)}, GPU {_bytes_text(record.peak_gpu_memory_bytes)}"
+        ),
         "Prefix hit rate": plain(share_text(record.prefix_hit_rate)),
     }
     show_table(["", ""], rows.items(), text_columns=2)

@@ -1,10 +1,11 @@
 """A service and its pods, as a user with a kubeconfig reaches them."""
 
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
+import yaml
 from kubernetes.aio import config
 from pydantic import ValidationError
 
@@ -18,9 +19,11 @@ from modelfleet.controller.kube import ApiError, Kube, connect
 from modelfleet.manifests.names import COMPONENT_LABEL, SERVICE_LABEL, label_value
 from modelfleet.measure.bench.record import Objective, Setup
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.tunnel import tunnel_to
-from modelfleet.runtimes.base import PORT
 from modelfleet.runtimes.registry import RUNTIMES
+
+# As NVIDIA's GPU Operator labels the exporter, and as its own chart does.
+DCGM_SELECTORS = ("app=nvidia-dcgm-exporter", "app.kubernetes.io/name=dcgm-exporter")
+DCGM_PORT = 9400
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ async def logged_in() -> AsyncIterator[Kube]:
             yield kube
     except config.ConfigException as error:
         raise MeasureError(f"no cluster to log in to ({error}). Set KUBECONFIG.") from None
+    except yaml.YAMLError:  # Its message would quote the file, which holds credentials.
+        raise MeasureError("the kubeconfig is not valid YAML. Check it with: kubectl config view") from None
     except ApiError as error:
         hint = " Is modelfleet installed in this cluster?" if error.status == 404 else ""
         raise MeasureError(f"the API server refused: {str(error).strip()}.{hint}") from None
@@ -117,10 +122,7 @@ async def engine_pods(kube: Kube, key: ServiceKey) -> list[Json]:
     return await kube.list(kinds.PODS, key.namespace, labelSelector=selector)
 
 
-@asynccontextmanager
-async def engine_metrics(kube: Kube, service: Live) -> AsyncIterator[list[str]]:
-    """An address for each ready replica's metrics."""
-    async with AsyncExitStack() as stack:
-        pods = filter(is_ready, await engine_pods(kube, service.key))
-        tunnels = [await stack.enter_async_context(tunnel_to(kube, pod, PORT)) for pod in pods]
-        yield [tunnel.url + service.metrics_path for tunnel in tunnels]
+async def ready_pods(kube: Kube, selectors: Sequence[str]) -> list[Json]:
+    """Those of any namespace that match any of the selectors."""
+    found = [pod for text in selectors for pod in await kube.list(kinds.PODS, labelSelector=text)]
+    return list({pod["metadata"]["uid"]: pod for pod in found if is_ready(pod)}.values())

@@ -51,6 +51,11 @@ class Endpoint:
             proxy=self.proxy,
         )
 
+    def gateway_namespace(self, card: Json) -> str | None:
+        """Where this is modelfleet's gateway, whose URL and model cards both name the namespace."""
+        owner = card.get("owned_by")
+        return owner if URL(self.url).path.endswith(f"/{owner}/v1") else None
+
     def unreachable(self, error: Exception) -> MeasureError:
         return MeasureError(f"cannot reach {self.url}: {str(error) or 'timed out'}")
 
@@ -104,6 +109,10 @@ async def list_models(endpoint: Endpoint) -> list[Json]:
         return [card for card in json.loads(body)["data"] if isinstance(card["id"], str)]
     except (ValueError, KeyError, TypeError):
         return []
+
+
+async def model_card(endpoint: Endpoint) -> Json:
+    return next((one for one in await list_models(endpoint) if one["id"] == endpoint.model), {})
 
 
 async def with_model(endpoint: Endpoint) -> Endpoint:

@@ -19,7 +19,9 @@ CACHE_INFO = "vllm:cache_config_info"
 RESIDENT_BYTES = "process_resident_memory_bytes"
 GATEWAY_HELD = "modelfleet_gateway_held_requests"
 GPU_BUSY = "DCGM_FI_DEV_GPU_UTIL"
-GAUGES = (*WAITING, *RUNNING, *KV_USED, ENGINE_INFO, CACHE_INFO, RESIDENT_BYTES, GATEWAY_HELD, GPU_BUSY)
+GPU_USED_MIB = "DCGM_FI_DEV_FB_USED"
+MEMORY = (RESIDENT_BYTES, GPU_USED_MIB)
+GAUGES = (*WAITING, *RUNNING, *KV_USED, ENGINE_INFO, CACHE_INFO, *MEMORY, GATEWAY_HELD, GPU_BUSY)
 
 STEP_SECONDS = "modelfleet:step_seconds_total"
 STEPS = "vllm:iteration_tokens_total_count"

@@ -16,6 +16,7 @@ from modelfleet.measure.errors import MeasureError
 MAX_FILE_BYTES = 64 * 2**20
 _HEADER_ROWS = 20
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]+|(?:#|//)[^\n]*)*")
+_FENCED = re.compile(r"(\s*)```\w*(\n.*)\n```\s*", re.DOTALL)
 # Numbers stay as they were written: 1.50 is an answer, not a quantity.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
@@ -56,6 +57,8 @@ def read_text(path: Path) -> str:
 
 def parse_rows(text: str, field_of: FieldOf, needed: tuple[str, ...]) -> list[Row]:
     """A table's header is its first row that names all the `needed` fields."""
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1] + fenced[2]  # The lines keep their numbers.
     if not text.strip():
         raise MeasureError("is empty")
     if re.match(r"\{|\[\s*[]{]", text[_skip(text, 0) :]):

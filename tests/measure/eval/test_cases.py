@@ -26,6 +26,8 @@ SEMICOLONS = 'prompt;expected;match\n"One, two; then?";3.50;exact\nCafé?;oui;\n
         CSV.replace("\n", "\n\n,,\n").encode(),
         CSV.replace("prompt,expected,match", " Question , ANSWER,Match,,").encode(),
         f'Our "cases, May\n\n{CSV}'.encode(),
+        f"```csv\n{CSV}```\n".encode(),
+        f"\n```\n{JSONL}```".encode(),
         SEMICOLONS.encode(),
         f"sep=;\n{SEMICOLONS}".encode(),
         "prompt\texpected\tmatch\nOne, two; then?\t3.50\texact\nCafé?\toui".encode(),

@@ -9,7 +9,8 @@ from modelfleet.measure.readings import ratio
 _WORKLOAD = {"prompt_tokens", "output_tokens", "prompts", "prefix_tokens", "prefixes", "api", "extra_body"}
 _RATES = ("output_tokens_per_second", "output_tokens_per_second_per_user", "requests_per_second")
 _TIMES = ("ttft_seconds", "tpot_seconds", "inter_token_seconds", "end_to_end_seconds")
-_OTHERS = ("within_slo", "errors", "timeouts", "peak_kv_utilization", "peak_memory_bytes")
+_PEAKS = ("peak_kv_utilization", "peak_memory_bytes", "peak_gpu_memory_bytes")
+_OTHERS = ("within_slo", "errors", "timeouts", *_PEAKS)
 
 
 class Difference(Record):

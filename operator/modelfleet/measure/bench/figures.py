@@ -6,6 +6,8 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from modelfleet.measure import readings as names
 from modelfleet.measure.bench.record import Objective, Setup, Spread
 from modelfleet.measure.bench.stream import Timing
@@ -71,14 +73,17 @@ def _is_within(timing: Timing, slo: Objective) -> bool:
     return all(took is None or most is None or took <= most for took, most in pairs)
 
 
-def engine_figures(engines: Sequence[Reading], limit: BindingLimit | None) -> dict[str, Any]:
-    def peak(*gauge: str) -> float | None:
-        return max((value for engine in engines for value in engine.highest(*gauge)), default=None)
+def engine_figures(
+    engines: Sequence[Reading], gpus: Sequence[Reading], limit: BindingLimit | None
+) -> dict[str, Any]:
+    def peak(readings: Sequence[Reading], *gauge: str) -> float | None:
+        return max((value for reading in readings for value in reading.highest(*gauge)), default=None)
 
-    resident = peak(names.RESIDENT_BYTES)
+    resident, gpu_mib = peak(engines, names.RESIDENT_BYTES), peak(gpus, names.GPU_USED_MIB)
     return {
-        "peak_kv_utilization": peak(*names.KV_USED),
+        "peak_kv_utilization": peak(engines, *names.KV_USED),
         "peak_memory_bytes": resident and int(resident),
+        "peak_gpu_memory_bytes": gpu_mib and int(gpu_mib * 2**20),
         "prefix_hit_rate": ratio(
             increase(engines, names.PREFIX_HITS), increase(engines, names.PREFIX_QUERIES)
         ),
@@ -122,6 +127,14 @@ def setup_from(engines: Sequence[Reading], model_card: dict[str, Any]) -> Setup:
         prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),
         kv_cache_tokens=whole(cache, "kv_cache_size_tokens") or blocks or None,
     )
+
+
+def contradictions(stated: Setup, reported: Setup) -> Iterator[str]:
+    """As in a rollout, or where the wrong service was named."""
+    for name in ("max_num_seqs", "max_num_batched_tokens"):
+        ours, theirs = getattr(stated, name), getattr(reported, name)
+        if ours and theirs and ours != theirs:
+            yield f"The record says {to_camel(name)} {ours}, but an engine runs with {theirs}."
 
 
 def is_saturated(workload: Workload, timings: Sequence[Timing], limit: BindingLimit | None) -> bool:

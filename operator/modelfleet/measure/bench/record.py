@@ -111,6 +111,7 @@ class BenchRecord(Record):
     within_slo: float | None = None
     peak_kv_utilization: float | None = None
     peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
     prefix_hit_rate: float | None = None
     binding_limit: LimitName | None = None
     binding_limit_evidence: str | None = None

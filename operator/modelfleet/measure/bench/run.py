@@ -12,7 +12,7 @@ from modelfleet.measure.bench import figures
 from modelfleet.measure.bench.driver import Driver
 from modelfleet.measure.bench.record import BenchRecord, Load, Objective, Setup
 from modelfleet.measure.bench.workload import Workload, fingerprint
-from modelfleet.measure.endpoint import Endpoint, list_models
+from modelfleet.measure.endpoint import Endpoint, model_card
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.limit import binding_limit
 from modelfleet.measure.readings import PRESSURE_COUNTERS, RUNNING
@@ -30,6 +30,10 @@ class Target:
     """What is known from elsewhere, which overrides what the server says."""
     on_cpu: bool = False
     is_tunnel: bool = False
+    gpu_metrics_urls: Sequence[str] = ()
+    """Of DCGM exporters."""
+    pods: Sequence[dict[str, str]] = ()
+    """The labels by which those exporters name each engine's pod."""
 
 
 async def run_bench(
@@ -41,30 +45,38 @@ async def run_bench(
 ) -> BenchRecord:
     """Setting `stop` cancels what is in flight, and gives a record of the run so far."""
     endpoint, stop = target.endpoint, stop or asyncio.Event()
-    card = next((one for one in await list_models(endpoint) if one["id"] == endpoint.model), {})
+    card = await model_card(endpoint)
     context = card.get("max_model_len") if isinstance(card.get("max_model_len"), int) else None
     check_fit(workload, context)
-    urls = target.metrics_urls or [f"{endpoint.url.removesuffix('/v1')}/metrics"]
-    is_one_host = all(URL(url).origin() == URL(endpoint.url).origin() for url in urls)
+    if endpoint.gateway_namespace(card):
+        urls, card = target.metrics_urls, {}  # Its card describes neither the model nor the engine.
+    else:
+        urls = target.metrics_urls or [f"{endpoint.url.removesuffix('/v1')}/metrics"]
+        card = {"id": endpoint.model} | card
+    scraped = [*urls, *target.gpu_metrics_urls]
+    is_one_host = all(URL(url).origin() == URL(endpoint.url).origin() for url in scraped)
     # The key goes to no other host.
     scraper = endpoint.session() if is_one_host else aiohttp.ClientSession()
     async with endpoint.session() as session, scraper:
         driver = Driver(session, endpoint, workload, context)
-        sampler = Sampler(scraper, urls, PRESSURE_COUNTERS)
+        sampler = Sampler(scraper, scraped, PRESSURE_COUNTERS)
         await _until(stop, asyncio.create_task(driver.prepare()))
         if target.is_tunnel:
             await driver.open_connections()
         started_at = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        async with sampler.sampling(_SCRAPE_SECONDS * len(urls) ** 0.5):
+        async with sampler.sampling(_SCRAPE_SECONDS * len(scraped) ** 0.5):
             await _until(stop, asyncio.create_task(driver.drive(on_end)))
     if not (timings := driver.timings):
         raise MeasureError("stopped before any request was timed")
 
     engines = [found for url in urls if (found := sampler.reading(url)) and found.first_of(*RUNNING)]
-    setup = target.setup.over(figures.setup_from(engines, {"id": endpoint.model} | card))
+    exporters = filter(None, map(sampler.reading, target.gpu_metrics_urls))
+    gpus = [exporter.only(**pod) for exporter in exporters for pod in target.pods]
+    reported = figures.setup_from(engines, card)
+    setup = target.setup.over(reported)
     held = figures.held_in_front(timings, engines)
     limit = binding_limit(engines, held=held, max_num_seqs=setup.max_num_seqs, on_cpu=target.on_cpu)
-    warnings = list(figures.doubts(workload, timings))
+    warnings = [*figures.doubts(workload, timings), *figures.contradictions(target.setup, reported)]
     if driver.shortened:
         warnings.append(f"{driver.shortened} requests were shortened to the model's {context} tokens.")
     if target.metrics_urls and len(engines) < len(urls):
@@ -80,7 +92,7 @@ async def run_bench(
         interrupted=stop.is_set(),
         warnings=warnings,
         **figures.client_figures(timings, slo),
-        **figures.engine_figures(engines, limit),
+        **figures.engine_figures(engines, gpus, limit),
     )
 
 

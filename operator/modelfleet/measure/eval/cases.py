@@ -105,7 +105,7 @@ def read_messages(prompt: Any, system: Any = None) -> list[dict[str, str]]:
         for one in prompt
     ):
         raise MeasureError('each of `messages` must be like {"role": "user", "content": "text"}')
-    return messages + [{"role": one["role"], "content": one["content"]} for one in prompt]
+    return messages + [{"role": one["role"].strip().lower(), "content": one["content"]} for one in prompt]
 
 
 def read_max_tokens(fields: dict[str, Any]) -> int | None:

@@ -9,10 +9,9 @@ import aiohttp
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller import kinds
 from modelfleet.controller.kube import ApiError, Kube
 from modelfleet.manifests.names import COMPONENT_LABEL
-from modelfleet.measure.cluster import is_ready
+from modelfleet.measure.cluster import DCGM_PORT, DCGM_SELECTORS, is_ready, ready_pods
 from modelfleet.measure.readings import Reading
 from modelfleet.measure.sampler import Sampler
 from modelfleet.measure.status.inventory import CHART, Inventory
@@ -22,9 +21,6 @@ from modelfleet.runtimes.base import PORT
 
 _GATEWAY = f"{CHART},{COMPONENT_LABEL}=gateway"
 _GATEWAY_PORT = 9090
-# As NVIDIA's GPU Operator labels the exporter, and as its own chart does.
-_DCGM = ("app=nvidia-dcgm-exporter", "app.kubernetes.io/name=dcgm-exporter")
-_DCGM_PORT = 9400
 _SAMPLES = 8
 
 Watched = tuple[Json, Tunnel, str]
@@ -35,7 +31,7 @@ async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[Servi
     on_gpus = [pod for s in fleet.services if not s.on_cpu for pod in ready[s.key]]
     nodes = {pod["spec"].get("nodeName") for pod in on_gpus}
     gateway_pods = await _find(kube, fleet, "gateway", [_GATEWAY])
-    exporter_pods = await _find(kube, fleet, "DCGM exporter", _DCGM) if nodes else []
+    exporter_pods = await _find(kube, fleet, "DCGM exporter", DCGM_SELECTORS) if nodes else []
 
     async with AsyncExitStack() as stack:
 
@@ -45,7 +41,7 @@ async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[Servi
 
         engines = {s.key: await reach(ready[s.key], PORT, s.metrics_path) for s in fleet.services}
         gateways = await reach(gateway_pods, _GATEWAY_PORT)
-        exporters = await reach([p for p in exporter_pods if p["spec"].get("nodeName") in nodes], _DCGM_PORT)
+        exporters = await reach([p for p in exporter_pods if p["spec"].get("nodeName") in nodes], DCGM_PORT)
         watched = [*(one for group in engines.values() for one in group), *gateways, *exporters]
         session = await stack.enter_async_context(
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -83,14 +79,13 @@ async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[Servi
 
 async def _find(kube: Kube, fleet: Inventory, what: str, selectors: Sequence[str]) -> list[Json]:
     try:
-        found = [pod for text in selectors for pod in await kube.list(kinds.PODS, labelSelector=text)]
+        pods = await ready_pods(kube, selectors)
     except ApiError as error:
         fleet.notes.append(f"The {what}'s pods can't be listed (HTTP {error.status}). Try --prometheus.")
         return []
-    pods = {pod["metadata"]["uid"]: pod for pod in found if is_ready(pod)}
     if not pods:
         fleet.notes.append(f"No {what} pod is ready, so its figures are unknown.")
-    return list(pods.values())
+    return pods
 
 
 def _age_seconds(pod: Json) -> float:

@@ -12,7 +12,7 @@ from urllib3.util import Retry
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.readings import GAUGES, GPU_BUSY, RESIDENT_BYTES, RUNNING, Reading, Series
+from modelfleet.measure.readings import GAUGES, GPU_BUSY, MEMORY, RUNNING, Reading, Series
 from modelfleet.measure.status.inventory import Inventory
 from modelfleet.measure.status.numbers import COUNTERS, Observed
 
@@ -27,7 +27,7 @@ Named = dict[str, list[Series]]
 
 async def query_prometheus(url: str, fleet: Inventory, seconds: float) -> dict[ServiceKey, Observed]:
     window, step = math.ceil(seconds), math.ceil(seconds / _SAMPLES)
-    gauges = "|".join(name for name in GAUGES if name != RESIDENT_BYTES)
+    gauges = "|".join(name for name in GAUGES if name not in MEMORY)
     # `or` would drop series that differ only in their names.
     increases = " or ".join(
         f'label_replace(increase({name}[{window}s]), "{_NAME_LABEL}", "{name}", "", "")' for name in COUNTERS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from modelfleet.measure.wording import number_text, seconds_text
 
 _WIDTH, _HEIGHT = 520, 330
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 496, 22, 280
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 496, 22, 280
 _SHAPES = {
     "low": "M0-5.5 5.5 4H-5.5z",
     "target": "M-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0",
