@@ -25,7 +25,7 @@ def column(figures: Figures) -> dict[str, str]:
         "Their ratio": f"{figures.converge_seconds / figures.kubectl_seconds:.2f}",
         "The operator's peak memory": f"{figures.peak_bytes / 1e6:.0f} MB",
         "Writes while settled": str(figures.settled_writes),
-        "Reads of one object or namespace while settled": str(figures.settled_reads),
+        "Reads while settled": str(figures.settled_reads),
         "From an edit to its Deployment, p99": f"{figures.edit_p99_seconds:.2f} s",
         "From the leader's death to the standby's acting": f"{figures.takeover_seconds:.1f} s",
     }

@@ -51,8 +51,8 @@ async def measure(cluster: Client, directory: Path, services: int) -> Figures:
         deployments = await kube.list(kinds.DEPLOYMENTS, _NAMESPACE)
         await in_parallel(start_replica(kube, d, ports[n % 10 == 9]) for n, d in enumerate(deployments))
         async with _watching(cluster, kinds.INFERENCE_SERVICES) as watch:
-            await watch.until(services, lambda item: item["status"].get("state") == "Ready")
-        await asyncio.sleep(20)
+            await watch.until(services, _has_been_scraped)
+        await asyncio.sleep(10)
         before = await asyncio.to_thread(_requests, cluster)
         await asyncio.sleep(_SETTLED_SECONDS)
         after = await asyncio.to_thread(_requests, cluster)
@@ -91,7 +91,7 @@ class _Watch:
 @asynccontextmanager
 async def _watching(cluster: Client, kind: kinds.Kind) -> AsyncIterator[_Watch]:
     process = await asyncio.create_subprocess_exec(
-        *(tool("kubectl"), "get", "--raw", f"{kind.path(_NAMESPACE)}?watch=true"),
+        *(tool("kubectl"), "get", "--raw", f"{kind.path(_NAMESPACE)}?watch=true&resourceVersion=0"),
         env=cluster.environment(),
         stdout=subprocess.PIPE,
         limit=2**26,
@@ -102,6 +102,11 @@ async def _watching(cluster: Client, kind: kinds.Kind) -> AsyncIterator[_Watch]:
     finally:
         process.kill()
         await process.communicate()
+
+
+def _has_been_scraped(resource: Json) -> bool:
+    scaling = resource["status"]["scaling"]
+    return "queue" in scaling.get("signals", []) or scaling["reason"] == "LoadUnknown"
 
 
 def _operators(cluster: Client, directory: Path) -> list[Operator]:
@@ -186,7 +191,7 @@ def _apply_copies(cluster: Client, children: list[Json]) -> float:
 
 
 def _requests(cluster: Client) -> tuple[int, int]:
-    """Writes, and reads narrower than a whole kind, as the API server counted them."""
+    """Writes and reads, as the API server counted them."""
     plurals = {kind.plural for kind in (*kinds.CHILDREN, kinds.INFERENCE_SERVICES, kinds.EVENTS)}
     writes = reads = 0
     text = cluster.kubectl("get", "--raw", "/metrics").stdout
@@ -198,7 +203,7 @@ def _requests(cluster: Client) -> tuple[int, int]:
             if labels["resource"] in plurals and labels["verb"] != "WATCH":
                 is_read = labels["verb"] in ("GET", "LIST")
                 writes += int(sample.value) * (not is_read)
-                reads += int(sample.value) * (is_read and labels["scope"] != "cluster")
+                reads += int(sample.value) * is_read
     return writes, reads
 
 

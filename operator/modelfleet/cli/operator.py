@@ -17,7 +17,9 @@ def crd() -> None:
 
 def operator(
     values: ValuesOption = None,
-    health_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Serve /healthz here.")] = None,
+    health_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Serve /healthz and /metrics here.")
+    ] = None,
 ) -> None:
     """Run the operator against the current cluster."""
     import asyncio

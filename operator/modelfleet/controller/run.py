@@ -40,7 +40,8 @@ class CannotRun(Exception):
 
 
 async def run_operator(settings: Settings, health_port: int | None) -> None:
-    queue, metrics = WorkQueue(), CollectorRegistry()
+    metrics = CollectorRegistry()
+    queue = WorkQueue(metrics)
     ProcessCollector(registry=metrics)
     try:
         async with connect() as kube:
