@@ -58,8 +58,8 @@ class Packed:
 
 
 def whole_number_inputs(random, tokens, columns):
-    """Inputs that every instruction set rounds without loss: a block's peak is 127, beside a 0."""
-    inputs = random.integers(-63, 64, (tokens, columns)).astype(np.float32)
+    """Inputs that every instruction set rounds without loss: a block has a 127, a 0 and small numbers."""
+    inputs = random.integers(-20, 21, (tokens, columns)).astype(np.float32)
     inputs[:, ::32], inputs[:, 1::32] = 127, 0
     return inputs
 
@@ -93,10 +93,16 @@ def test_packing_keeps_weights_close(runtime, tmp_path, quantization, error):
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_integer_products_do_not_saturate(runtime, tmp_path, quantization, sign):
-    packed = Packed(runtime, stored(tmp_path, np.full((32, 64), 15, np.float32), "F32"), quantization)
-    np.testing.assert_allclose(packed.times(np.full((1, 64), sign, np.float32)), sign * 64 * 15, rtol=0.01)
+def test_integer_products_do_not_overflow(runtime, tmp_path, quantization):
+    """The largest weights meet inputs of their own sign or the other, from one a block to all of it."""
+    random = np.random.default_rng(0)
+    signs = np.vstack([np.ones(64), -np.ones(64), random.choice([-1, 1], (30, 64))]).astype(np.float32)
+    packed = Packed(runtime, stored(tmp_path, 15 * signs, "F32"), quantization)
+    weights = packed.weights()
+    for share in (0.03, 0.1, 0.25, 0.5, 1):
+        inputs = signs * (random.random(signs.shape) < share)
+        errors = np.abs(packed.times(inputs) - inputs @ weights.T)
+        assert (errors <= 0.02 * np.abs(inputs) @ np.abs(weights).T).all(), share
 
 
 def test_a_value_that_is_not_a_number_spoils_only_its_own_token(runtime, tmp_path):

@@ -167,10 +167,19 @@ static Inputs normalized(const Pass *pass, const float *norm, const Projection *
     return inputs;
 }
 
+/* Memory would stand idle while threads wait for each other, and a small batch is limited by it. */
+static void expect(const Pass *pass, const Projection *next, int parts) {
+    const Matrix *first = next->parts;
+    int panels = 0;
+    for (int part = 0; part < parts; part++) panels += divide_up(first[part].rows, PANEL_ROWS);
+    pool_expect(pass->runtime->pool, first->data, panel_at(first, 1) - first->data, panels);
+}
+
 static void run_attention(Pass *pass) {
     const Model *model = pass->model;
     const Layer *layer = pass->layer;
     Inputs inputs = normalized(pass, layer->attention_norm, &layer->qkv);
+    expect(pass, &layer->attention_output, 1);
     project(pass->runtime, &layer->qkv, &inputs, model->qkv, 0);
     if (is_last_layer(pass)) keep_only_outputs(pass);
     pass->attended = inputs_for(&layer->attention_output, model->inputs, pass->tokens);
@@ -178,6 +187,7 @@ static void run_attention(Pass *pass) {
     pool_run(pass->runtime->pool, attend_run, pass, pass->runs * model->kv_heads);
     if (!attends_in_blocks(pass))
         fill_inputs(pass->runtime, &pass->attended, layer->attention_output.order, model->plain, NULL, 0, NULL);
+    expect(pass, &layer->gate_up, 1);
     project(pass->runtime, &layer->attention_output, &pass->attended, model->residual, 1);
 }
 
@@ -186,8 +196,11 @@ static void run_mlp(const Pass *pass) {
     const Layer *layer = pass->layer;
     Inputs inputs = normalized(pass, layer->mlp_norm, &layer->gate_up);
     Inputs inner = inputs_for(&layer->down, model->inner, pass->tokens);
+    expect(pass, &layer->down, 1);
     project_gated(pass->runtime, &layer->gate_up, &inputs, &inner, layer->down.order ? model->plain : NULL);
     if (layer->down.order) fill_inputs(pass->runtime, &inner, layer->down.order, model->plain, NULL, 0, NULL);
+    if (is_last_layer(pass)) expect(pass, &model->head, 1);
+    else expect(pass, &layer[1].qkv, 3);
     project(pass->runtime, &layer->down, &inner, model->residual, 1);
 }
 

@@ -17,7 +17,8 @@ static int is_supported(void) {
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-enum { LANES = 8, HELD_VECTORS = 1, HELD_COLUMNS = 4, SPAN_VECTORS = 2, NARROW_PAIRS = 1, SIGNED_CODES = 0 };
+#define NARROW_SUMS 1
+enum { LANES = 8, HELD_VECTORS = 1, HELD_COLUMNS = 4, SPAN_VECTORS = 2, SIGNED_CODES = 0 };
 
 #include "vector.h"
 
@@ -52,18 +53,15 @@ INLINE void store_int8(void *target, Ints x) {
     _mm_storel_epi64(target, _mm_packs_epi16(shorts, shorts));
 }
 
-INLINE __m256i add_pairs(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
-
-/* A whole block of 4-bit products fits in 16 bits, so those are widened only at its end. */
-INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad, int format) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(quad));
-    __m256i next = format == AFFINE4 ? _mm256_add_epi16((__m256i)sums, pairs) : _mm256_add_epi32((__m256i)sums, add_pairs(pairs));
+INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad) {
+    __m256i next = _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(quad)));
     /* Left to itself, the compiler puts off the additions and runs out of registers. */
     __asm__("" : "+x"(next));
     return (Ints)next;
 }
 
-INLINE Ints finish_quads(Ints sums, int format) { return format == AFFINE4 ? (Ints)add_pairs((__m256i)sums) : sums; }
+INLINE Ints widen_sums(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+INLINE Floats add_across_quads(Floats x) { return x + _mm256_permute2f128_ps(x, x, 1); }
 
 #include "loops.h"
 

@@ -15,7 +15,8 @@ static int is_supported(void) {
 #pragma GCC target("avx512bw,avx512dq,avx512vl,avx512vnni,fma")
 #endif
 
-enum { LANES = 16, HELD_VECTORS = 2, HELD_COLUMNS = 8, SPAN_VECTORS = 4, NARROW_PAIRS = 0, SIGNED_CODES = 0 };
+#define NARROW_SUMS 0
+enum { LANES = 16, HELD_VECTORS = 2, HELD_COLUMNS = 8, SPAN_VECTORS = 4, SIGNED_CODES = 0 };
 
 #include "vector.h"
 
@@ -35,11 +36,9 @@ INLINE Floats load_fp8(const void *source) {
 INLINE void store_float16(void *target, Floats x) { _mm256_storeu_si256(target, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE void store_int8(void *target, Ints x) { _mm_storeu_si128(target, _mm512_cvtepi32_epi8((__m512i)x)); }
 
-INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad, int format) {
+INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, _mm512_set1_epi32(quad));
 }
-
-INLINE Ints finish_quads(Ints sums, int format) { return sums; }
 
 #include "loops.h"
 

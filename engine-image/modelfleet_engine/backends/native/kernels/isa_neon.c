@@ -13,7 +13,8 @@ static int is_supported(void) { return 1; }
 static int is_supported(void) { return 0; }
 #endif
 
-enum { LANES = 4, HELD_VECTORS = 2, HELD_COLUMNS = 8, SPAN_VECTORS = 4, NARROW_PAIRS = 0, SIGNED_CODES = 1 };
+#define NARROW_SUMS 0
+enum { LANES = 4, HELD_VECTORS = 2, HELD_COLUMNS = 8, SPAN_VECTORS = 4, SIGNED_CODES = 1 };
 
 #include "vector.h"
 
@@ -44,12 +45,10 @@ INLINE void store_int8(void *target, Ints x) {
 }
 
 /* Compilers disagree on how one function may use an extension, and assemblers don't. */
-INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad, int format) {
+INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad) {
     __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(codes), "w"(quad));
     return sums;
 }
-
-INLINE Ints finish_quads(Ints sums, int format) { return sums; }
 
 #include "loops.h"
 

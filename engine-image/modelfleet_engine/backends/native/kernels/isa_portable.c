@@ -1,5 +1,6 @@
 /* For any processor: the compiler turns these into SSE2, NEON or scalar code. */
-enum { LANES = 4, HELD_VECTORS = 1, HELD_COLUMNS = 4, SPAN_VECTORS = 4, NARROW_PAIRS = 1, SIGNED_CODES = 0 };
+#define NARROW_SUMS 1
+enum { LANES = 4, HELD_VECTORS = 1, HELD_COLUMNS = 4, SPAN_VECTORS = 4, SIGNED_CODES = 0 };
 
 #include "vector.h"
 
@@ -48,13 +49,13 @@ INLINE void store_int8(void *target, Ints x) {
     memcpy(target, &bytes, sizeof bytes);
 }
 
-INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad, int format) {
+INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad) {
     PairBits w = (PairBits)codes, x = (PairBits)((Ints){0} + quad);
-    Bits pairs = (Bits)((w >> 8) * (PairBits)((Pairs)x >> 8) + (w & 255) * (PairBits)((Pairs)(x << 8) >> 8));
-    return sums + ((Ints)pairs >> 16) + ((Ints)(pairs << 16) >> 16);
+    return (Ints)((PairBits)sums + (w >> 8) * (PairBits)((Pairs)x >> 8) + (w & 255) * (PairBits)((Pairs)(x << 8) >> 8));
 }
 
-INLINE Ints finish_quads(Ints sums, int format) { return sums; }
+INLINE Ints widen_sums(Ints sums) { return (sums >> 16) + ((Ints)((Bits)sums << 16) >> 16); }
+INLINE Floats add_across_quads(Floats x) { return x; }
 
 #include "loops.h"
 

@@ -38,13 +38,7 @@ typedef struct {
     int32_t count;
 } Projection;
 
-typedef struct {
-    int8_t values[BLOCK_COLUMNS];
-    float scale;
-    int32_t offset; /* -128 times the sum of the values: it turns unsigned codes into signed ones. */
-} CodedBlock;
-
-/* What a projection multiplies: [token / 64][block][token % 64] of CodedBlock or of 32 floats. */
+/* What a projection multiplies: [token / 64][block][token % 64] of blocks, which inputs.h lays out. */
 typedef struct {
     char *data;
     int32_t tokens, columns, is_coded;
@@ -136,6 +130,8 @@ EXPORT void mf_project(const Runtime *, const Projection *, const float *input, 
 EXPORT int mf_forward(const Runtime *, const Model *, const int32_t *batch, int chunks);
 
 void pool_run(Pool *, Task, const void *context, int count);
+/* The loop after the next one will read these panels, in order. Threads that wait for it start fetching. */
+void pool_expect(Pool *, const char *data, size_t panel_bytes, int panels);
 
 /* `rows` is [token][column]. With a `norm`, they are normalised into `plain` on the way. */
 void fill_inputs(const Runtime *, const Inputs *, const int32_t *order, const float *rows, const float *norm,
@@ -168,14 +164,6 @@ INLINE Inputs inputs_for(const Projection *projection, char *data, int tokens) {
     return (Inputs){data, tokens, projection->parts[0].columns, is_coded(projection->parts[0].format)};
 }
 
-INLINE size_t input_block_bytes(int coded) { return coded ? sizeof(CodedBlock) : BLOCK_COLUMNS * sizeof(float); }
-
 INLINE int tile_tokens(const Inputs *inputs, int token) {
     return smaller(TILE_TOKENS, inputs->tokens - token / TILE_TOKENS * TILE_TOKENS);
-}
-
-/* The token's first block. Each next one is `tile_tokens` blocks further. */
-INLINE char *inputs_at(const Inputs *inputs, int token) {
-    size_t earlier = (size_t)(token - token % TILE_TOKENS) * divide_up(inputs->columns, BLOCK_COLUMNS);
-    return inputs->data + (earlier + token % TILE_TOKENS) * input_block_bytes(inputs->is_coded);
 }

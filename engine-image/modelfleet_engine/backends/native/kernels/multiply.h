@@ -4,24 +4,32 @@
  * So weights stream from memory at an even rate, and each token adds up its columns in the same order. */
 #pragma once
 
-#include "vector.h"
+#include "inputs.h"
 
-enum { PREFETCH_BYTES = 4096, QUADS = BLOCK_COLUMNS / 4, TOKENS_AT_ONCE = 4 / HELD_VECTORS > 2 ? 2 : 4 };
+enum { STREAMS = 8, STREAM_BYTES = 4096, PIECE_BYTES = 256, WINDOW_BYTES = STREAMS * STREAM_BYTES };
+enum { QUADS = BLOCK_COLUMNS / 4, TOKENS_AT_ONCE = 2 * HELD_VECTORS };
 
 typedef struct {
     Bits codes[QUADS][HELD_VECTORS];
     Floats scales[HELD_VECTORS], zeros[HELD_VECTORS];
 } Held;
 
-INLINE void prefetch_ahead(const char *weights, size_t bytes) {
-    UNROLL for (size_t line = 0; line < bytes; line += LINE_BYTES) prefetch(weights, PREFETCH_BYTES + line);
+/* One core reads memory faster from several pages at once than from one after another. So for each piece
+ * of a window that is used, a piece of the next window is fetched, from each of its pages in turn. */
+INLINE void prefetch_until(uintptr_t *used, const char *end) {
+    ROLLED for (; *used < (uintptr_t)end; *used += PIECE_BYTES) {
+        size_t piece = *used % WINDOW_BYTES / PIECE_BYTES;
+        size_t offset = WINDOW_BYTES + piece % STREAMS * STREAM_BYTES + piece / STREAMS * PIECE_BYTES;
+        const void *window = (const void *)(*used / WINDOW_BYTES * WINDOW_BYTES);
+        UNROLL for (size_t line = 0; line < PIECE_BYTES; line += LINE_BYTES) prefetch(window, offset + line);
+    }
 }
 
 INLINE void hold_codes(Held *held, const char *header, const char *block, int first_row, int format) {
     UNROLL for (int v = 0; v < HELD_VECTORS; v++) {
         int row = first_row + v * LANES;
         held->scales[v] = load_as(header, row, FLOAT16);
-        if (format != INT8) held->zeros[v] = load_as(header, PANEL_ROWS + row, FLOAT16) * (1.f / 128);
+        if (format != INT8) held->zeros[v] = load_as(header, PANEL_ROWS + row, FLOAT16) * (1.f / 128) - (float)(format == AFFINE8);
         UNROLL for (int quad = 0; quad < QUADS; quad++) {
             int stored = format == AFFINE4 ? quad % 4 : quad;
             Bits codes = (Bits)load(block + (stored * PANEL_ROWS + row) * 4);
@@ -31,20 +39,32 @@ INLINE void hold_codes(Held *held, const char *header, const char *block, int fi
     }
 }
 
+/* What a run of quads starts from, so that it ends as a sum over signed codes (or over 4-bit ones). */
+INLINE int32_t start_of_run(const CodedBlock *x, int run, int format) {
+    int32_t start = x->offset;
+#if NARROW_SUMS
+    memcpy(&start, x->narrow_offsets[run], sizeof start);
+#endif
+    return SIGNED_CODES || format == AFFINE4 ? 0 : start;
+}
+
 /* Several tokens at once give the processor independent chains of additions. */
 INLINE void add_coded(Sums *sums, int first_row, const Held *held, const CodedBlock *x, int tokens, int format) {
-    int offsets = (format == INT8) - (SIGNED_CODES && format != AFFINE4);
-    Ints dots[TOKENS_AT_ONCE][HELD_VECTORS];
-    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < HELD_VECTORS; v++)
-        dots[t][v] = (Ints){0} + offsets * x[t].offset;
-    UNROLL for (int quad = 0; quad < QUADS; quad++) UNROLL for (int t = 0; t < tokens; t++) {
-        int32_t values;
-        memcpy(&values, x[t].values + 4 * quad, sizeof values);
-        UNROLL for (int v = 0; v < HELD_VECTORS; v++)
-            dots[t][v] = add_quad(dots[t][v], held->codes[quad][v], values, format);
+    const int runs = NARROW_SUMS && format != AFFINE4 ? 2 : 1, run_quads = QUADS / runs;
+    Ints dots[TOKENS_AT_ONCE][HELD_VECTORS], parts[TOKENS_AT_ONCE][HELD_VECTORS];
+    UNROLL for (int run = 0; run < runs; run++) {
+        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+            parts[t][v] = (Ints){0} + start_of_run(x + t, run, format);
+        UNROLL for (int step = 0; step < run_quads; step++) UNROLL for (int t = 0; t < tokens; t++) {
+            int32_t quad = run * run_quads + step, values;
+            memcpy(&values, x[t].values + 4 * quad, sizeof values);
+            UNROLL for (int v = 0; v < HELD_VECTORS; v++) parts[t][v] = add_quad(parts[t][v], held->codes[quad][v], values);
+        }
+        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+            dots[t][v] = run ? dots[t][v] + widen_sums(parts[t][v]) : widen_sums(parts[t][v]);
     }
     UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < HELD_VECTORS; v++) {
-        Floats dot = __builtin_convertvector(finish_quads(dots[t][v], format), Floats);
+        Floats dot = __builtin_convertvector(dots[t][v], Floats);
         if (format != INT8)
             dot = multiply_add(held->zeros[v], __builtin_convertvector((Ints){0} + x[t].offset, Floats), dot);
         float *sum = sums[t] + first_row + v * LANES;
@@ -53,11 +73,11 @@ INLINE void add_coded(Sums *sums, int first_row, const Held *held, const CodedBl
 }
 
 INLINE void coded_block(Sums *sums, const char *header, const char *block, const CodedBlock *x, int tokens,
-                        int format) {
+                        int format, uintptr_t *used) {
     enum { HELD_ROWS = HELD_VECTORS * LANES };
     const size_t bytes_a_row = block_bytes(format) / PANEL_ROWS;
     ROLLED for (int row = 0; row < PANEL_ROWS; row += HELD_ROWS) {
-        prefetch_ahead(block + row * bytes_a_row, HELD_ROWS * bytes_a_row);
+        prefetch_until(used, block + (row + HELD_ROWS) * bytes_a_row);
         Held held;
         hold_codes(&held, header, block, row, format);
         int t = 0;
@@ -67,10 +87,11 @@ INLINE void coded_block(Sums *sums, const char *header, const char *block, const
     }
 }
 
-INLINE void float_block(Sums *sums, const char *header, const char *block, const float *x, int tokens, int format) {
+INLINE void float_block(Sums *sums, const char *header, const char *block, const float *x, int tokens, int format,
+                        uintptr_t *used) {
     const size_t column_bytes = PANEL_ROWS * element_bytes(format);
     ROLLED for (int first = 0; first < BLOCK_COLUMNS; first += HELD_COLUMNS) {
-        prefetch_ahead(block + first * column_bytes, HELD_COLUMNS * column_bytes);
+        prefetch_until(used, block + (first + HELD_COLUMNS) * column_bytes);
         ROLLED for (int row = 0; row < PANEL_ROWS; row += 2 * LANES) {
             Floats weights[HELD_COLUMNS][2];
             UNROLL for (int c = 0; c < HELD_COLUMNS; c++) UNROLL for (int v = 0; v < 2; v++) {
@@ -93,16 +114,16 @@ INLINE void float_block(Sums *sums, const char *header, const char *block, const
 
 INLINE void multiply_as(Sums *restrict sums, const Matrix *matrix, int panel, const char *x, int tokens, int format) {
     const char *weights = panel_at(matrix, panel), *header = weights;
+    uintptr_t used = ((uintptr_t)weights + PIECE_BYTES - 1) / PIECE_BYTES * PIECE_BYTES;
     int blocks = divide_up(matrix->columns, BLOCK_COLUMNS);
     for (int block = 0, next_group = 0; block < blocks; block++) {
         if (header_bytes(format) && block == next_group) {
             header = weights;
-            prefetch_ahead(header, header_bytes(format));
             weights += header_bytes(format);
             next_group += matrix->group_blocks;
         }
-        if (is_coded(format)) coded_block(sums, header, weights, (const CodedBlock *)x, tokens, format);
-        else float_block(sums, header, weights, (const float *)x, tokens, format);
+        if (is_coded(format)) coded_block(sums, header, weights, (const CodedBlock *)x, tokens, format, &used);
+        else float_block(sums, header, weights, (const float *)x, tokens, format, &used);
         weights += block_bytes(format);
         x += tokens * input_block_bytes(is_coded(format));
     }

@@ -12,7 +12,7 @@
 #include "kernels.h"
 
 /* Long enough to bridge two loops of one step, and short enough not to eat a CPU quota. */
-enum { SPIN_NANOSECONDS = 50000, LOOKS_A_CLOCK_READ = 32 };
+enum { SPIN_NANOSECONDS = 50000, LOOKS_A_CLOCK_READ = 32, FETCH_A_LOOK_BYTES = 512, FETCH_BYTES = 96 << 10 };
 
 typedef struct {
     pthread_cond_t changed;
@@ -25,6 +25,7 @@ typedef struct __attribute__((aligned(128))) {
     int end;
     Task task;
     const void *context;
+    atomic_uintptr_t expected; /* Where this thread's share of the loop after starts. */
     Pool *pool;
     pthread_t thread;
 } Share;
@@ -34,6 +35,8 @@ struct Pool {
     Waiters workers, caller;
     atomic_int stopping;
     int threads, started;
+    uintptr_t expected __attribute__((aligned(128)));
+    size_t panel_bytes, panels;
     atomic_int unfinished __attribute__((aligned(128)));
     Share shares[]; /* The first is the caller's. */
 };
@@ -56,6 +59,11 @@ static int has_news(Share *share) { return share->unclaimed > 0 || share->pool->
 static int is_finished(Share *share) { return share->pool->unfinished == 0; }
 
 static void wait_until(Share *share, int (*is_ready)(Share *), Waiters *waiters) {
+    const char *expected = (const char *)atomic_load_explicit(&share->expected, memory_order_relaxed);
+    for (size_t fetched = 0; expected && fetched < FETCH_BYTES;) {
+        for (size_t end = fetched + FETCH_A_LOOK_BYTES; fetched < end; fetched += LINE_BYTES) prefetch(expected, fetched);
+        if (is_ready(share)) return;
+    }
     for (int64_t end = 0, now = 0; now <= end;) {
         for (int look = 0; look < LOOKS_A_CLOCK_READ; look++, relax())
             if (is_ready(share)) return;
@@ -107,6 +115,16 @@ static void *work(void *argument) {
     return NULL;
 }
 
+static int start_of_share(const Pool *pool, int thread, int64_t count) {
+    return (count * thread + pool->threads - 1) / pool->threads;
+}
+
+void pool_expect(Pool *pool, const char *data, size_t panel_bytes, int panels) {
+    pool->expected = (uintptr_t)data;
+    pool->panel_bytes = panel_bytes;
+    pool->panels = panels;
+}
+
 void pool_run(Pool *pool, Task task, const void *context, int count) {
     if (count <= 1 || pool->threads == 1) {
         for (int index = 0; index < count; index++) task(context, index);
@@ -115,8 +133,10 @@ void pool_run(Pool *pool, Task task, const void *context, int count) {
     pool->unfinished = count;
     for (int thread = pool->threads - 1, end = count; thread >= 0; thread--) {
         Share *share = &pool->shares[thread];
-        int size = end / (thread + 1);
+        int size = end - start_of_share(pool, thread, count);
         share->task = task, share->context = context, share->end = end;
+        uintptr_t expected = pool->expected + start_of_share(pool, thread, pool->panels) * pool->panel_bytes;
+        atomic_store_explicit(&share->expected, expected, memory_order_relaxed);
         share->unclaimed = size;
         end -= size;
     }

@@ -36,39 +36,3 @@ static void rotate(float *head, const float *rotation, int head_dim) {
         head[half + i] = y * rotation[i] + x * rotation[half + i];
     }
 }
-
-INLINE void code_block(CodedBlock *restrict block, const float *restrict values) {
-    Floats peaks = splat(0), total = splat(0);
-    UNROLL for (int i = 0; i < BLOCK_COLUMNS; i += LANES) {
-        Floats sizes = magnitude(load(values + i));
-        /* If two neighbours' codes add up to 128 at most, their products with any weights fit 16 bits. */
-        if (NARROW_PAIRS) sizes += (Floats)((LanePairs)sizes >> 32);
-        peaks = larger(peaks, sizes);
-    }
-    float peak = lane_max(peaks), inverse = 127 / (peak > 1e-30f ? peak : 1e-30f);
-    UNROLL for (int i = 0; i < BLOCK_COLUMNS; i += LANES) {
-        Floats shifted = multiply_add(load(values + i), splat(inverse), splat(ROUNDER));
-        store_int8(block->values + i, low_bits(shifted));
-        total += shifted - ROUNDER;
-    }
-    float sum = lane_sum(total);
-    /* The sum carries any value that is not a number into the scale, and so into the logits. */
-    block->scale = peak * (1.f / 127) + 0 * sum;
-    block->offset = (int32_t)((to_bits(ROUNDER) - to_bits(sum + ROUNDER)) << 7);
-}
-
-static void set_inputs(const Inputs *inputs, int token, int first_column, const float *values, int count) {
-    size_t stride = tile_tokens(inputs, token) * input_block_bytes(inputs->is_coded);
-    size_t offset = first_column / BLOCK_COLUMNS * stride;
-    char *blocks = inputs_at(inputs, token);
-    for (int first = 0; first < count; first += BLOCK_COLUMNS, offset += stride) {
-        float padded[BLOCK_COLUMNS];
-        const float *source = values + first;
-        if (count - first < BLOCK_COLUMNS) {
-            memset(padded, 0, sizeof padded);
-            source = memcpy(padded, source, (count - first) * sizeof(float));
-        }
-        if (inputs->is_coded) code_block((CodedBlock *)(blocks + offset), source);
-        else UNROLL for (int i = 0; i < BLOCK_COLUMNS; i += LANES) store(blocks + offset + 4 * i, load(source + i));
-    }
-}

@@ -7,7 +7,7 @@
  *   HELD_VECTORS   vectors of rows whose block of codes fits in registers
  *   HELD_COLUMNS   columns of two vectors of float weights that fit in registers
  *   SPAN_VECTORS   vectors of sums that fit in registers for each of six queries
- *   NARROW_PAIRS   1 if `add_quad` adds two products in 16 bits
+ *   NARROW_SUMS    1 if `add_quad` keeps two 16-bit sums in a lane (a macro)
  *   SIGNED_CODES   1 if `add_quad` wants each code less 128 */
 #pragma once
 
@@ -29,8 +29,13 @@ INLINE Floats load_fp8(const void *source); /* An e4m3 number over 256, which is
 INLINE void store_float16(void *target, Floats);
 INLINE void store_int8(void *target, Ints);
 /* Adds to each lane the dot product of its four codes and the four inputs in `quad`. */
-INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad, int format);
-INLINE Ints finish_quads(Ints sums, int format);
+INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad);
+#if NARROW_SUMS
+INLINE Ints widen_sums(Ints);
+INLINE Floats add_across_quads(Floats); /* Each lane becomes the sum of every fourth lane. */
+#else
+INLINE Ints widen_sums(Ints sums) { return sums; }
+#endif
 
 /* Subtracting zero is how vector extensions spell a broadcast. */
 INLINE Floats splat(float x) { return x - (Floats){0}; }
