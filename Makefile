@@ -6,6 +6,8 @@ BIN := .venv/bin
 PACKAGING := pyproject.toml constraints.txt $(wildcard setup.py */requirements.txt)
 KERNELS := $(shell find engine-image -name '*.[ch]')
 PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
+# An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE would never get any.
+COMPILE := $(BIN)/python -m compileall -q operator/modelfleet engine-image/modelfleet_engine
 
 .PHONY: crds setup lint test test-all demo down images push
 
@@ -18,11 +20,13 @@ $(BIN)/pip:
 .venv/product: $(PACKAGING) $(KERNELS) | $(BIN)/pip
 	@echo "==> Installing modelfleet and its Python packages into .venv"
 	@$(PIP_INSTALL) --editable '.[cluster]' | { grep -E '^(Collecting|Building|Installing|Successfully)' || true; }
+	@$(COMPILE)
 	@touch $@
 
 .venv/test: $(PACKAGING) $(KERNELS) | $(BIN)/pip
 	@echo "==> Installing modelfleet and its test tools into .venv"
 	@$(PIP_INSTALL) --editable '.[test]' | { grep -E '^(Collecting|Building|Installing|Successfully)' || true; }
+	@$(COMPILE)
 	@touch $@ .venv/product
 
 setup: .venv/test
@@ -98,3 +102,7 @@ push: | $(filter images,$(MAKECMDGOALS))
 	$(if $(WITH_CUDA),$(FOUND_BUILDER) push $(PUSH_FLAGS) $(call IMAGE,engine-cuda))
 	@echo "Install with: helm upgrade --install modelfleet charts/modelfleet --namespace modelfleet-system" \
 	  "--create-namespace --set image.registry=$(REGISTRY:/=) --set-string image.tag=$(TAG)"
+
+.PHONY: bench
+bench: setup
+	$(BIN)/python -m benchmarks.engine $(BENCH_FLAGS)

@@ -3,8 +3,11 @@
 Writes its table into docs/engine.md, and fails if a gain is under its target.
 """
 
+import contextlib
+import io
 import json
 import re
+import secrets
 import statistics
 import sys
 import time
@@ -70,10 +73,10 @@ def first_token_seconds(server):
 def tokens_per_second(servers, questions):
     """Each server's median, prefill included. They take turns, and must give the same answers."""
     rates = [[] for _ in servers]
-    for number in range(ROUNDS):
+    for _ in range(ROUNDS):
         answers = []
         for server, own in zip(servers, rates, strict=True):
-            options = {"max_tokens": 96, "cache_salt": str(number)}
+            options = {"max_tokens": 96, "cache_salt": secrets.token_hex()}
             replies = [
                 post(server, "chat/completions", messages=[{"role": "user", "content": question}], **options)
                 for question in questions
@@ -104,7 +107,8 @@ def measure():
 
 
 def main():
-    rows = sorted(measure(), key=lambda row: not row[0].startswith("Prefix"))
+    with contextlib.redirect_stdout(io.StringIO()):  # Each server's log.
+        rows = sorted(measure(), key=lambda row: not row[0].startswith("Prefix"))
     lines = [
         f"| {name} | {model.split('-')[1]} | {without} | {with_it} | {gain:.1f}x |"
         for name, model, without, with_it, gain, _ in rows

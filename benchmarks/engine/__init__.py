@@ -1,0 +1,1 @@
+"""`make bench`: the bundled engine against llama.cpp, on this machine."""

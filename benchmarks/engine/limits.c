@@ -1,0 +1,74 @@
+/* Prints the bytes a second that THREADS threads read from memory, and their int8 multiply-adds a second. */
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+enum { BUFFER_BYTES = 512 << 20, STREAMS = 8, ROUNDS = 10000000, CHAINS = 12, TRIES = 7 };
+#define EACH_CHAIN(code) __asm__ volatile(".irp r,0,1,2,3,4,5,6,7,8,9,10,11\n" code "\n.endr" ::: "memory")
+
+#if defined __AVX512VNNI__
+enum { PRODUCTS = 64 };
+#define MULTIPLY EACH_CHAIN("vpdpbusd %%zmm14, %%zmm15, %%zmm\\r")
+#elif defined __AVX2__
+enum { PRODUCTS = 32 };
+#define MULTIPLY EACH_CHAIN("vpmaddubsw %%ymm14, %%ymm15, %%ymm13\nvpmaddwd %%ymm13, %%ymm12, %%ymm13\n" \
+                            "vpaddd %%ymm13, %%ymm\\r, %%ymm\\r")
+#elif defined __ARM_FEATURE_DOTPROD
+enum { PRODUCTS = 16 };
+#define MULTIPLY EACH_CHAIN("sdot v\\r\\().4s, v14.16b, v15.16b")
+#else
+#error "The limits are measured only with AVX2, AVX-512 VNNI or Arm's dot products."
+#endif
+
+static char *buffer;
+static int threads;
+static volatile uint64_t sink;
+
+/* Several streams a thread, which is faster than one. One word of a line brings in all of it. */
+static void *read_share(void *index) {
+    /* An odd count of lines keeps the streams out of each other's cache sets. */
+    size_t stream_bytes = ((BUFFER_BYTES / threads / STREAMS / 64 - 1) | 1) * 64;
+    const char *first = buffer + (size_t)index * STREAMS * stream_bytes;
+    uint64_t sum = 0;
+    for (size_t at = 0; at < stream_bytes; at += 64)
+        for (size_t stream = 0; stream < STREAMS; stream++) sum += *(const uint64_t *)(first + stream * stream_bytes + at);
+    sink = sum;
+    return NULL;
+}
+
+static void *multiply(void *index) {
+    for (int round = 0; round < ROUNDS; round++) MULTIPLY;
+    return NULL;
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static double least_seconds(void *(*work)(void *)) {
+    double least = 1e9;
+    for (int try = 0; try < TRIES; try++) {
+        pthread_t started[threads];
+        double began = now();
+        for (size_t index = 0; index < (size_t)threads; index++) pthread_create(started + index, NULL, work, (void *)index);
+        for (int index = 0; index < threads; index++) pthread_join(started[index], NULL);
+        double seconds = now() - began;
+        least = seconds < least ? seconds : least;
+    }
+    return least;
+}
+
+int main(int count, char **arguments) {
+    threads = atoi(arguments[1]);
+    buffer = aligned_alloc(2 << 20, BUFFER_BYTES + (2 << 20));
+    madvise(buffer, BUFFER_BYTES, MADV_HUGEPAGE);
+    memset(buffer, 1, BUFFER_BYTES);
+    double bytes_a_second = BUFFER_BYTES / least_seconds(read_share);
+    printf("%f %f\n", bytes_a_second, (double)threads * ROUNDS * CHAINS * PRODUCTS / least_seconds(multiply));
+}
