@@ -7,7 +7,7 @@ image:
 # For the operator's own pod. Services name theirs in spec.pod.imagePullSecrets.
 imagePullSecrets: []
 
-# The runtime of a service that names none: bundled or vllm.
+# The runtime of a service that names none: bundled, vllm, sglang, llamacpp, ollama or tensorrt-llm.
 # The bundled engine's GPU path has not yet passed `make gpu-check` on a real card. Until it has on
 # yours, `defaultRuntime: vllm` is the proven choice for GPUs.
 defaultRuntime: bundled
@@ -33,6 +33,16 @@ runtimes:
     cpuImage: ""
   vllm:
     image: vllm/vllm-openai:v0.32.0
+    cpuImage: vllm/vllm-openai-cpu:v0.32.0
+  sglang:
+    image: lmsysorg/sglang:v1.0.1
+  llamacpp:
+    image: ghcr.io/ggml-org/llama.cpp:server-cuda-b9282
+    cpuImage: ghcr.io/ggml-org/llama.cpp:server-b9282
+  ollama:
+    image: ollama/ollama:0.24.0
+  tensorrt-llm:
+    image: nvcr.io/nvidia/tensorrt-llm/release:1.4.0rc4
 
 # docs/sizing.md explains these. `modelfleet plan --values` reads them too.
 gpus:
@@ -59,6 +69,12 @@ gpus:
 hub:
   # A mirror of huggingface.co, for the pods that read and download models.
   endpoint: ""
+  # For those pods, such as http://proxy.example:3128. It shows in their specs, so it should hold no password.
+  proxy: ""
+  # Hosts to reach without the proxy, separated by commas. The cluster's own always are.
+  noProxy: ""
+  # The PEM certificates of a private CA, trusted beside the public ones: --set-file hub.caBundle=ca.pem
+  caBundle: ""
 
 prometheus:
   # Read the engines' load from this Prometheus, such as http://prometheus-operated.monitoring:9090.

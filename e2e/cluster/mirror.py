@@ -5,7 +5,7 @@ import json
 import math
 import shutil
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,14 @@ def mirror_model(model: str, root: Path) -> None:
             for file in snapshot.iterdir():
                 if file.is_file():
                     shutil.copyfile(file, folder / file.name)
+
+
+def add_converted(model: str, file: str, write: Callable[[Path], None], root: Path) -> None:
+    """A repository of one file that `write` makes. One that is here already is left as it is."""
+    with locked("hub"):
+        if not (root / model / LISTING).exists():
+            with _publishing(root, model, hashlib.sha1(file.encode()).hexdigest()) as folder:
+                write(folder / file)
 
 
 def add_stand_in(model: str, config: Mapping[str, Any], root: Path) -> None:

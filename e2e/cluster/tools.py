@@ -22,9 +22,12 @@ _VERSIONS = {
     "kubernetes-kind": "0.31.0",
     "kubernetes-node": KUBERNETES_VERSION,
     "kubernetes-server": KUBERNETES_VERSION,
+    "llama.cpp": "9222",
+    "ollama": "0.24.0",
     "prometheus": "2.34.0",
     "runc": "1.4.1",
 }
+_BUILDS = {"llama.cpp": "cpu_*", "ollama": "cpu_*"}
 _PACKAGE_OF = {
     "helm": "kubernetes-helm",
     "kind": "kubernetes-kind",
@@ -34,6 +37,7 @@ _PACKAGE_OF = {
     "kube-scheduler": "kubernetes-server",
     "kubectl": "kubernetes-client",
     "kubelet": "kubernetes-node",
+    "llama-server": "llama.cpp",
 }
 
 
@@ -52,7 +56,7 @@ def package(name: str) -> Path:
             if not complete.exists():
                 say(f"Installing {name} {version} from conda-forge into {prefix}")
                 shutil.rmtree(prefix, ignore_errors=True)
-                _install(f"{name} =={version}", prefix)
+                _install(f"{name} =={version} {_BUILDS.get(name, '*')}", prefix)
                 complete.touch()
     return prefix
 

@@ -24,6 +24,9 @@ class RuntimeSettings(Record):
 
 class Hub(Record):
     endpoint: str = ""
+    proxy: str = Field("", pattern=r"^(https?://\S+)?$")
+    no_proxy: str = ""
+    ca_bundle: str = Field("", pattern=r"^$|-----BEGIN CERTIFICATE-----", max_length=100_000)
 
 
 class Prometheus(Record):

@@ -39,6 +39,7 @@ EVERY_FIELD = {
     },
     "autoscaling": {"minReplicas": 1, "maxReplicas": 8, "headroom": 1, "scaleDownDelay": "1m"},
     "replicas": 3,
+    "modelCache": {"claimName": "models"},
     "pod": {
         "labels": {"a": "b"},
         "env": [{"name": "A", "value": "b", "valueFrom": {}}],

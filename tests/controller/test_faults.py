@@ -21,6 +21,7 @@ EVERY_FIELD = {
     "autoscaling": {"maxReplicas": 5, "headroom": 0},
     "replicas": 1,
     "rollout": {"strategy": "SurgeOnly"},
+    "modelCache": {"claimName": "models"},
     "qualityGate": {"configMapRef": {"name": "evals"}},
     "pod": {"labels": {"team": "a"}, "env": [{"name": "A", "value": "b"}], "nodeSelector": {"zone": "a"}},
 }

@@ -26,7 +26,7 @@ def test_a_service_goes_from_apply_to_ready(namespace):
     pod = namespace.start_pod()
     status = namespace.state("Ready")
 
-    assert f"--revision={COMMIT}" in pod["spec"]["containers"][0]["args"]
+    assert f"--revision={COMMIT}" in pod["spec"]["initContainers"][0]["args"]
     assert status["url"] == f"http://modelfleet-gateway.default.svc/{namespace.name}/v1"
     assert (status["readyReplicas"], status["modelRevision"], status["plan"]["runtime"]) == (
         1,

@@ -1,9 +1,10 @@
 """A stand-in for the Hugging Face hub on loopback, with one repository: `team/model`."""
 
+import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c0ffee" + "0" * 34
@@ -17,12 +18,22 @@ class Hub(ThreadingHTTPServer):
         self.token = self.store_url = None
         self.failures = self.sent_bytes = 0
         self.serves_ranges = self.lists_sizes = True
+        self.checksums, self.cuts = {}, {}
+        self.pause_in, self.go_on = None, threading.Event()
+
+    def describe(self, name):
+        content = self.files[name]
+        described = {"rfilename": name, "size": len(content) if self.lists_sizes else None}
+        if name.endswith((".safetensors", ".gguf")):
+            described["lfs"] = {"sha256": self.checksums.get(name) or hashlib.sha256(content).hexdigest()}
+        return described
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, authorization = self.server, self.headers.get("Authorization")
         hub.requests.append((self.path, authorization))
+        self.path = re.sub(r"^http://[^/]+", "", self.path)  # As a proxy is asked.
         listing = re.fullmatch(r"/api/models/team/model/revision/(.+)\?blobs=true", self.path)
         file = self.path.removeprefix(f"/team/model/resolve/{COMMIT}/")
         if hub.failures:
@@ -31,10 +42,7 @@ class Handler(BaseHTTPRequestHandler):
         elif listing and listing[1] not in ("main", "refs%2Fpr%2F1", COMMIT):
             self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif listing:
-            siblings = [
-                {"rfilename": name, "size": len(content) if hub.lists_sizes else None}
-                for name, content in hub.files.items()
-            ]
+            siblings = list(map(hub.describe, hub.files))
             self.answer(200, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
         elif file not in hub.files:
             self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
@@ -42,27 +50,40 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(403 if authorization else 401, headers={"X-Error-Code": "GatedRepo"})
         elif hub.store_url and file.endswith(".safetensors"):
             self.answer(302, headers={"Location": hub.store_url + self.path})
-        elif hub.serves_ranges:
-            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-            self.answer(206, hub.files[file][first : last + 1])
+        elif hub.serves_ranges and "Range" in self.headers:
+            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+            self.answer(206, hub.files[file][int(first) : int(last) + 1 if last else None], file=file)
         else:
-            self.answer(200, hub.files[file])
+            self.answer(200, hub.files[file], file=file)
 
-    def answer(self, status, body=b"", headers=None):
+    def answer(self, status, body=b"", headers=None, file=""):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.server.sent_bytes += len(body)
-        self.wfile.write(body)
+        hub, half = self.server, len(body) // 2
+        hub.sent_bytes += len(body)
+        with suppress(ConnectionError):
+            self.wfile.write(body[:half])
+            if hub.cuts.get(file):
+                hub.cuts[file] -= 1
+                return
+            if file == hub.pause_in:
+                hub.go_on.wait(60)
+            self.wfile.write(body[half:])
 
     def log_message(self, *_):
         pass
 
 
 @contextmanager
-def mock_hub():
+def mock_hub(tls=None):
     with Hub() as hub:
+        if tls:
+            hub.socket, hub.url = (
+                tls.wrap_socket(hub.socket, server_side=True),
+                hub.url.replace("http", "https"),
+            )
         thread = threading.Thread(target=hub.serve_forever, args=(0.01,))
         thread.start()
         try:

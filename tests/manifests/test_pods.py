@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from modelfleet.api.identity import Owner
@@ -19,7 +17,6 @@ OWNER = Owner("team", "chat", "uid")
 SETTINGS = Settings.model_validate(
     {"image": {"registry": "r.test/ml/"}, "hub": {"endpoint": "http://hub.test"}}
 )
-VLLM_FLAGS = Path(__file__).parents[3] / "shared/data/vllm-0.32-flags.txt"
 TWO_H100 = {"runtime": "vllm", "hardware": {"gpus": ["H100"], "gpusPerReplica": 2}}
 
 
@@ -135,15 +132,3 @@ def test_a_setting_that_contradicts_the_plan_is_refused_with_the_field_to_use(fi
     spec = spec_of(runtime="vllm", **fields)
     with pytest.raises(Unplannable, match=advice):
         runtime_for(spec, SETTINGS).check(spec)
-
-
-@pytest.mark.skipif(not VLLM_FLAGS.exists(), reason="vLLM's flag list is not beside the checkout")
-def test_vllm_knows_every_flag_that_it_is_given():
-    engine = {
-        "quantization": "fp8",
-        "kvCacheDtype": "fp8",
-        "prefixCaching": False,
-        "speculative": {"method": "ngram"},
-    }
-    args = pod_of(**TWO_H100, engine=engine)["containers"][0]["args"]
-    assert {arg.partition("=")[0] for arg in args[1:]} <= set(VLLM_FLAGS.read_text().split())

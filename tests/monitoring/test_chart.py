@@ -52,6 +52,7 @@ def test_the_dashboard_works_out_costs_and_shows_nothing_for_what_is_unknown(tmp
         f"vllm:prefix_cache_queries_total{{{idle}}}": "0+0x10",
         f"vllm:num_requests_waiting{{{chat}}}": "2+0x10",
         f"modelfleet_gateway_held_requests{{{chat}}}": "3+0x10",
+        f"llamacpp:requests_deferred{{{idle}}}": "1+0x10",
     } | {
         f'modelfleet_gateway_{kind}_tokens_total{{{chat},key="{key}"}}': f"0+{count}x10"
         for key, count in (("web", 90), ("batch", 30))
@@ -61,7 +62,7 @@ def test_the_dashboard_works_out_costs_and_shows_nothing_for_what_is_unknown(tmp
         "Cost a request/A": {chat: 0.5},
         "Cost a million tokens/A": {chat: 250_000},
         "Cost an hour, by API key/A": {'key="web"': 2700, 'key="batch"': 900},
-        "Queue length/A": {chat: 5},
+        "Queue length/A": {chat: 5, idle: 1},
         "Prefix hit rate/A": {},
         "GPU utilisation/A": {},
         "First token, p99/A": {},

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from modelfleet.api.spec import Spec
 from modelfleet.inspection.model import inspect_model
-from modelfleet.runtimes.base import Launch, ModelLocation
+from modelfleet.runtimes.base import Launch
 from modelfleet.runtimes.registry import RUNTIMES
 from tests.engine.servers import serving
 from tests.sizing.cases import size
@@ -21,9 +21,10 @@ def planned_engine(model, *, draft=None, cpu=None, **fields):
     sizing = size(report.facts, **fields)
     launch = Launch(
         served_name="test",
-        model=ModelLocation(str(model), report.facts.commit),
-        draft=draft and ModelLocation(str(draft), report.facts.draft.commit),
-        engine=Spec.model_validate({"model": "some/model", **fields}).engine,
+        model_path=str(model),
+        draft_path=draft and str(draft),
+        spec=Spec.model_validate({"model": "some/model", **fields}),
+        facts=report.facts,
         shape=sizing.shape,
     )
     arguments = [

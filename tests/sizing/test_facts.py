@@ -56,7 +56,7 @@ def test_a_multimodal_config_fills_in_what_its_text_config_omits():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"architectures": ["BertModel"]}, "not a decoder"),
+        ({"architectures": ["BertForMaskedLM"]}, "not a decoder"),
         ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, "not a decoder"),
         ({"hidden_size": None}, "no hidden_size"),
         ({"num_key_value_heads": [8, 4]}, "num_key_value_heads"),

@@ -208,7 +208,7 @@ def test_advice_for_a_plan_that_fits_gives_the_effect():
     ("model", "fields", "reason", "words"),
     [
         (DEEPSEEK, {"runtime": "bundled"}, "ModelUnsupported", "Use runtime: vllm."),
-        (DEEPSEEK, CPU, "ModelUnsupported", "Use runtime: vllm, with GPUs"),
+        (DEEPSEEK, CPU, "ModelUnsupported", "Use runtime: vllm."),
         (
             SMOLLM | {"hidden_act": "gelu"},
             {"runtime": "bundled"},
@@ -217,7 +217,6 @@ def test_advice_for_a_plan_that_fits_gives_the_effect():
         ),
         (SMOLLM | GPTQ_3_BIT, {"runtime": "bundled"}, "ModelUnsupported", "can't run 3-bit GPTQ"),
         (SMOLLM | DYNAMIC_ROPE, CPU | {"engine": {"maxModelLen": 9000}}, "InvalidSpec", "only 8192"),
-        (SMOLLM, {"hardware": {"cpu": {}}}, "ModelUnsupported", "engine.image"),
         (QWEN_32B, {"engine": {"quantization": "int4"}}, "ModelUnsupported", "bundled"),
         (QWEN_32B | AWQ, {"engine": {"quantization": "fp8"}}, "InvalidSpec", "already quantised"),
         (SMOLLM, {"engine": {"maxModelLen": 9000}}, "InvalidSpec", "only 8192"),

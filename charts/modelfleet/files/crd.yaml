@@ -69,7 +69,7 @@ spec:
           spec:
             properties:
               model:
-                description: A hub id such as `Qwen/Qwen3-8B`, or `pvc://claim/path`.
+                description: A hub id such as `Qwen/Qwen3-8B` or, for GGUF, `Qwen/Qwen3-8B-GGUF:Q4_K_M`; or `pvc://claim/path`.
                 maxLength: 512
                 type: string
                 x-kubernetes-validations:
@@ -103,6 +103,10 @@ spec:
                 enum:
                 - bundled
                 - vllm
+                - sglang
+                - llamacpp
+                - ollama
+                - tensorrt-llm
                 type: string
                 description: 'The engine that serves the model. Default: the chart''s `defaultRuntime`.'
               traffic:
@@ -353,6 +357,21 @@ spec:
                     type: string
                 type: object
                 description: How a new revision replaces the old.
+              modelCache:
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim in the service's namespace; ReadWriteMany, for replicas
+                      on several nodes.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be a Kubernetes name: lower case, digits, - and .'
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - claimName
+                type: object
+                description: 'Where a hub model is downloaded once for all replicas. Default: each pod downloads
+                  its own copy.'
               qualityGate:
                 properties:
                   configMapRef:

@@ -30,6 +30,14 @@ spec:
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_annotation_modelfleet_dev_service_name]
           targetLabel: inferenceservice
+        # Ollama has no metrics, and TensorRT-LLM keeps them at another path.
+        - action: drop
+          sourceLabels: [__meta_kubernetes_pod_annotation_modelfleet_dev_metrics_path]
+          regex: none
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_annotation_modelfleet_dev_metrics_path]
+          regex: (/.+)
+          targetLabel: __metrics_path__
 {{- range $component, $port := dict "gateway" "admin" "operator" "health" }}
 ---
 apiVersion: monitoring.coreos.com/v1

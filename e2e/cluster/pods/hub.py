@@ -104,7 +104,7 @@ def _find(request: web.Request) -> Repository:
 def _describe(name: str, file: dict[str, Any], id_key: str, digest_key: str) -> dict[str, Any]:
     """The hub's two listings spell the same facts with different keys."""
     described = {"size": file["size"], id_key: file["sha256"][:40]}
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".gguf")):
         described["lfs"] = {digest_key: file["sha256"], "size": file["size"], "pointerSize": 134}
     return described
 

@@ -6,6 +6,9 @@ from typing import Annotated
 
 from modelfleet.api.units import formatted
 
+DEFAULT_QUANT = "Q4_K_M"
+"""Of a GGUF repository that has several."""
+
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._-]*"
 _HUB_ID = rf"({_PART}(?:/{_PART})?(?::{_PART})?)"
 _HUB_URL = rf"https://(?:huggingface[.]co|hf[.]co)/({_PART}(?:/{_PART})?)(?:/(?:tree|blob)/({_PART})(?:/[^?#]*)?)?/?(?:[?#].*)?"

@@ -9,7 +9,7 @@ from modelfleet.api.pod import PodOptions
 from modelfleet.api.source import ModelName, Source, parse_source
 from modelfleet.api.units import Duration, Memory, ObjectName, Text, Tokens, Word, formatted
 
-RuntimeName = Literal["bundled", "vllm"]
+RuntimeName = Literal["bundled", "vllm", "sglang", "llamacpp", "ollama", "tensorrt-llm"]
 MAX_REPLICAS = 1000
 
 Revision = Annotated[str, *formatted(r"^[^-\s][^\n]*$", "must be a branch, a tag or a commit", 253)]
@@ -169,6 +169,11 @@ class Rollout(Input):
     """With no free GPU, `Auto` (the default) stops an old replica first and `SurgeOnly` waits."""
 
 
+class ModelCache(Input):
+    claim_name: ObjectName
+    """A PersistentVolumeClaim in the service's namespace; ReadWriteMany, for replicas on several nodes."""
+
+
 class ConfigMapKey(Input):
     name: ObjectName
     """A ConfigMap in the service's namespace."""
@@ -194,7 +199,7 @@ class Spec(Input):
     )
 
     model: ModelName
-    """A hub id such as `Qwen/Qwen3-8B`, or `pvc://claim/path`."""
+    """A hub id such as `Qwen/Qwen3-8B` or, for GGUF, `Qwen/Qwen3-8B-GGUF:Q4_K_M`; or `pvc://claim/path`."""
     revision: Revision | None = None
     """A branch, tag or commit, resolved once. For `pvc://`, any text; a change starts a rollout."""
     token_secret_ref: SecretKey | None = None
@@ -215,6 +220,8 @@ class Spec(Input):
     """A fixed count that overrides autoscaling. Set it once to hand over to an HPA or KEDA."""
     rollout: Rollout = Field(default_factory=Rollout)
     """How a new revision replaces the old."""
+    model_cache: ModelCache | None = None
+    """Where a hub model is downloaded once for all replicas. Default: each pod downloads its own copy."""
     quality_gate: QualityGate | None = None
     """Score each new revision against the old before it takes traffic, and undo it if it falls too far."""
     pod: PodOptions = Field(default_factory=PodOptions)

@@ -6,6 +6,8 @@ from modelfleet.cli.bench import bench
 from modelfleet.cli.eval import evaluate
 from modelfleet.cli.gate import gate
 from modelfleet.cli.gateway import gateway
+from modelfleet.cli.images import images
+from modelfleet.cli.in_pod import attend, fetch
 from modelfleet.cli.inspect import inspect
 from modelfleet.cli.operator import crd, operator
 from modelfleet.cli.plan import plan, render
@@ -21,11 +23,14 @@ app.command()(status)
 app.command()(bench)
 app.command()(tune)
 app.command("eval")(evaluate)
+app.command()(images)
 app.command()(crd)
 app.command()(operator)
 app.command()(gateway)
 app.command(hidden=True)(inspect)
 app.command(hidden=True)(gate)
+app.command(hidden=True)(fetch)
+app.command(hidden=True)(attend)
 
 
 @app.callback()

@@ -110,7 +110,7 @@ def size(service: "Service", facts: "ModelFacts", settings: "Settings", cluster:
     from modelfleet.sizing.supply import catalogue_supply
 
     runtime = runtime_for(service.spec, settings)
-    runtime.check(service.spec)
+    runtime.check(service.spec, service.name)
     if not cluster:
         return size_service(service.spec, facts, runtime.profile, catalogue_supply(settings))
 

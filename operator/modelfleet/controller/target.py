@@ -43,7 +43,7 @@ def find_target(seen: Seen, spec: Spec, settings: Settings) -> Target:
         return Target(_on_next_card(seen, spec, stored, settings) or _as_newest(seen, stored))
 
     try:
-        runtime_for(spec, settings).check(spec)
+        runtime_for(spec, settings).check(spec, seen.owner.name)
     except Unplannable as refusal:
         return Target(trouble=Trouble(refusal.reason, refusal.message))
 

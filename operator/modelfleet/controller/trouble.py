@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 from modelfleet.api.base import Json
 from modelfleet.controller.seen import Seen, condition_of, true_condition
+from modelfleet.manifests.model_access import DOWNLOAD_CONTAINER
 
 PATIENCE_SECONDS = 600
 """Time enough for a node autoscaler to bring a GPU node, or for a registry to come back."""
 _CREATION_SECONDS = 1800  # An engine's image may be 20 GB.
+_ATTACH_SECONDS = 90
 _FATAL_RESTARTS = 3
 _LOG_LINES = 12
 _LOG_CHARACTERS = 1500
@@ -46,7 +48,7 @@ def revision_trouble(seen: Seen, revision: str) -> Trouble | None:
         # The pods that found room may yet prove the revision.
         placing = ("Unschedulable", "PodsRefused")
         troubles = [replace(t, is_fatal=False) if t.reason in placing else t for t in troubles]
-    return max(troubles, key=lambda trouble: (trouble.is_fatal, trouble.is_stalled), default=None)
+    return max(troubles, key=lambda t: (t.is_fatal, t.is_stalled, t.reason != "Downloading"), default=None)
 
 
 def lost_replicas(seen: Seen, revision: str) -> int:
@@ -64,7 +66,9 @@ def pod_trouble(seen: Seen, pod: Json) -> Trouble | None:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     scheduled, readiness = condition_of(pod, "PodScheduled"), condition_of(pod, "Ready")
     since = readiness.get("lastTransitionTime") or scheduled.get("lastTransitionTime")
-    unready_seconds = seen.seconds_since(since or pod["metadata"]["creationTimestamp"])
+    # The engine's image is pulled, and its model loaded, only after the download.
+    downloaded = (true_condition(pod, "Initialized") or {}).get("lastTransitionTime") or ""
+    unready_seconds = seen.seconds_since(max(since or pod["metadata"]["creationTimestamp"], downloaded))
     overdue = unready_seconds > PATIENCE_SECONDS
     if scheduled.get("reason") == "Unschedulable":
         cause = scheduled.get("message", "").partition(" preemption:")[0]
@@ -74,7 +78,11 @@ def pod_trouble(seen: Seen, pod: Json) -> Trouble | None:
     for container in containers:
         if trouble := _container_trouble(name, container, readiness, overdue):
             return trouble
-    return _slowness(pod, containers, unready_seconds)
+    return (
+        _download(pod, containers, unready_seconds)
+        or _claim_held_elsewhere(seen, pod, unready_seconds)
+        or _slowness(pod, unready_seconds)
+    )
 
 
 def log_tail(ended: Json) -> str:
@@ -107,6 +115,10 @@ def _container_trouble(pod: str, container: Json, readiness: Json, overdue: bool
     if ended.get("reason") == "OOMKilled":
         fix = "raise hardware.cpu.memory, or the memory under pod.resources"
         return Trouble("OutOfMemory", f"Pod {pod} was killed for lack of memory; {fix}.", is_fatal=is_fatal)
+    if container["name"].startswith(DOWNLOAD_CONTAINER):
+        # Each try goes on from the last, and the hub may come back.
+        message = f"Pod {pod} could not download the model. Its log ends: {log_tail(ended)}"
+        return Trouble("DownloadFailed", message, is_fatal=is_fatal and overdue)
     # The log of a run that took requests may quote them, and more people read status than logs.
     took_requests = (readiness.get("lastTransitionTime") or "") > (ended.get("startedAt") or "~")
     tail = "" if took_requests else log_tail(ended)
@@ -115,11 +127,55 @@ def _container_trouble(pod: str, container: Json, readiness: Json, overdue: bool
     return Trouble("EngineCrashed", message, is_fatal=is_fatal)
 
 
-def _slowness(pod: Json, containers: list[Json], unready_seconds: float) -> Trouble | None:
+def _download(pod: Json, containers: list[Json], unready_seconds: float) -> Trouble | None:
+    """Never fatal: the download gives up by itself once the hub falls silent."""
+    running = (c["name"] for c in containers if "running" in c.get("state", {}))
+    if not (container := next((name for name in running if name.startswith(DOWNLOAD_CONTAINER)), None)):
+        return None
     name = pod["metadata"]["name"]
+    message = (
+        f"Pod {name} is downloading the model; `kubectl logs {name} -c {container}` shows how far it is."
+    )
+    return Trouble(
+        "Downloading", message, is_stalled=unready_seconds > (_start_seconds(pod) or PATIENCE_SECONDS)
+    )
+
+
+def _claim_held_elsewhere(seen: Seen, pod: Json, unready_seconds: float) -> Trouble | None:
+    """The scheduler ignores ReadWriteOnce, and the pod then waits in silence for its volume."""
+    node = pod["spec"].get("nodeName")
+    if not node or unready_seconds < _ATTACH_SECONDS or _has_its_volumes(pod):
+        return None
+    for other in seen.pods:
+        is_elsewhere = other["spec"].get("nodeName") not in (None, node) and _has_its_volumes(other)
+        if is_elsewhere and (shared := sorted(_claims(pod) & _claims(other))):
+            message = (
+                f"Pod {pod['metadata']['name']} has not started on node {node}, and claim {shared[0]} is in "
+                "use on another node. If the claim is ReadWriteOnce, use a ReadWriteMany one, keep the "
+                "replicas on one node with pod.nodeSelector, or let each pod download its own copy."
+            )
+            return Trouble("ClaimInUse", message, is_fatal=unready_seconds > _CREATION_SECONDS)
+    return None
+
+
+def _has_its_volumes(pod: Json) -> bool:
+    return bool(true_condition(pod, "PodReadyToStartContainers", "Ready"))
+
+
+def _claims(pod: Json) -> set[str]:
+    volumes = pod["spec"].get("volumes", [])
+    return {v["persistentVolumeClaim"]["claimName"] for v in volumes if "persistentVolumeClaim" in v}
+
+
+def _start_seconds(pod: Json) -> int | None:
+    probe = pod["spec"]["containers"][0].get("startupProbe")
+    return probe["periodSeconds"] * probe["failureThreshold"] if probe else None
+
+
+def _slowness(pod: Json, unready_seconds: float) -> Trouble | None:
+    name, containers = pod["metadata"]["name"], pod.get("status", {}).get("containerStatuses") or []
     if any("running" in container.get("state", {}) for container in containers):
-        probe = pod["spec"]["containers"][0].get("startupProbe")
-        if not probe or unready_seconds <= (allowed := probe["periodSeconds"] * probe["failureThreshold"]):
+        if not (allowed := _start_seconds(pod)) or unready_seconds <= allowed:
             return None
         message = f"Pod {name} is not ready after {allowed // 60} minutes; see `kubectl logs {name}`."
         return Trouble("NeverReady", message, is_fatal=True)

@@ -1,5 +1,7 @@
 """A model's files, wherever they are, and those of a folder."""
 
+import glob
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
@@ -23,7 +25,9 @@ class Folder:
         self.commit = commit
         self._root = path.parent if path.is_file() else path
         try:
-            files = [path] if path.is_file() else [each for each in path.iterdir() if each.is_file()]
+            files = (
+                _with_shards(path) if path.is_file() else [each for each in path.iterdir() if each.is_file()]
+            )
             self.sizes: Mapping[str, int | None] = {each.name: each.stat().st_size for each in files}
         except (FileNotFoundError, NotADirectoryError) as error:
             message = f"There is no folder {path}. Check the path, and that the model has been copied there."
@@ -38,6 +42,12 @@ class Folder:
                 return opened.read(count)
         except OSError as error:
             raise _unreadable(self._root / file, error) from error
+
+
+def _with_shards(file: Path) -> list[Path]:
+    if not (shard := re.fullmatch(r"(.+)-\d{5}(-of-\d{5}\.gguf)", file.name)):
+        return [file]
+    return list(file.parent.glob(f"{glob.escape(shard[1])}-?????{shard[2]}"))
 
 
 def _unreadable(path: Path, error: OSError) -> InspectionError:

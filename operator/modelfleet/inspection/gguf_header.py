@@ -7,23 +7,27 @@ from itertools import pairwise
 from typing import Any
 
 from modelfleet.api.base import Json
+from modelfleet.api.source import DEFAULT_QUANT
 from modelfleet.inspection.files import ModelFiles
 from modelfleet.inspection.report import InspectionError
+from modelfleet.sizing.chat_style import style_of_template
 from modelfleet.sizing.config import facts_from_config
-from modelfleet.sizing.facts import ModelFacts, Quantization
+from modelfleet.sizing.facts import ModelFacts, Quantization, Task
 from modelfleet.sizing.tensors import Tensor, with_tensors
 
-_DEFAULT_QUANT = "Q4_K_M"
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _READ_BYTES = 4 << 20
 _MOST_HEADER_BYTES = 64 << 20
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_RANK_POOLING = 4
 _MODEL_TYPES = {
     "qwen2moe": "qwen2_moe",
     "qwen3moe": "qwen3_moe",
     "gemma3": "gemma3_text",
     "gpt-oss": "gpt_oss",
+    "nomic-bert": "nomic_bert",
+    "modern-bert": "modernbert",
 }
 _CONFIG_KEYS = {
     "block_count": "num_hidden_layers",
@@ -46,8 +50,10 @@ def choose_shards(files: ModelFiles, quant: str | None) -> list[str]:
     for file in sorted(files.sizes):
         if file.endswith(".gguf") and "mmproj" not in file.lower():
             models.setdefault(_SHARD.sub("", file), []).append(file)
+    if exact := [shards for shards in models.values() if shards[0] == quant]:
+        return exact[0]
     ending = re.compile(
-        rf"(^|[-_./]){re.escape((quant or _DEFAULT_QUANT).removesuffix('.gguf'))}\.gguf$", re.I
+        rf"(^|[-_./]){re.escape((quant or DEFAULT_QUANT).removesuffix('.gguf'))}\.gguf$", re.I
     )
     named = [name for name in models if ending.search(name)]
     if named or (len(models) == 1 and not quant):
@@ -55,7 +61,7 @@ def choose_shards(files: ModelFiles, quant: str | None) -> list[str]:
     have = ", ".join(re.split(r"[-.]", name)[-2] for name in list(models)[:24]) or "none"
     raise InspectionError(
         "ModelNotFound",
-        f"{files.name} has no GGUF file for {quant or _DEFAULT_QUANT}. End the model's name with a colon and "
+        f"{files.name} has no GGUF file for {quant or DEFAULT_QUANT}. End the model's name with a colon and "
         f"one that it has: {have}.",
     )
 
@@ -75,14 +81,25 @@ def gguf_facts(files: ModelFiles, shards: list[str]) -> ModelFacts:
     stored_bytes = sum(tensor.loaded_bytes for tensor in tensors)
     bits = round(8 * stored_bytes / max(1, sum(tensor.elements for tensor in tensors)), 2)
     packing = {"quant_method": "gptq", "bits": min(max(bits, 1), 16), "group_size": -1}
-    facts = facts_from_config(config | {"quantization_config": packing})
+    facts = facts_from_config(config | {"quantization_config": packing}, _task(metadata, kind, tensors))
+    template = metadata.get("tokenizer.chat_template")
     own = {
         "file_format": "gguf",
+        "chat": style_of_template(template)
+        if isinstance(template, str) and facts.task == "generate"
+        else None,
         "gguf_file": shards[0],
         "quantization": Quantization(method="gguf", bits=bits),
         "download_bytes": sum(files.sizes[shard] or 0 for shard in shards),
     }
     return with_tensors(facts.model_copy(update=own), tensors)
+
+
+def _task(metadata: Json, kind: str, tensors: list[Tensor]) -> Task | None:
+    pooling = metadata.get(f"{kind}.pooling_type")
+    if pooling == _RANK_POOLING or any(tensor.name.startswith("cls.") for tensor in tensors):
+        return "rerank"
+    return "embed" if pooling or metadata.get(f"{kind}.attention.causal") is False else None
 
 
 class _Header:

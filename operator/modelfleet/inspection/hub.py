@@ -3,8 +3,11 @@
 import json
 import os
 import re
+import ssl
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from huggingface_hub import get_session, get_token
@@ -13,6 +16,7 @@ from modelfleet.inspection.report import InspectionError
 
 _WAIT_SECONDS = 10
 _REQUEST_SECONDS = 30
+_SILENCE_SECONDS = 120  # A caching mirror may fetch a file before it answers.
 _RETRY_PAUSES_SECONDS = (0.5, 1.5)
 _MOST_LISTING_BYTES = 32 << 20
 _MOST_SKIPPED_BYTES = 64 << 20
@@ -22,10 +26,27 @@ class _Busy(Exception):
     """A fault that may pass."""
 
 
+def _cause(error: Exception) -> str:
+    """The client's errors differ by release, and their text may quote a header."""
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "its certificate is not trusted (a private CA goes in the chart's hub.caBundle)"
+    return str(error) if isinstance(error, _Busy) else type(error).__name__
+
+
+def _trust_private_ca() -> None:
+    """Beside the public authorities, as a mirror may redirect to the hub's own store."""
+    if private := os.environ.pop("MODELFLEET_CA_BUNDLE", ""):
+        public = ssl.get_default_verify_paths().cafile
+        with tempfile.NamedTemporaryFile("w", suffix=".pem", delete=False) as bundle:
+            bundle.write(f"{Path(public).read_text(errors='ignore') if public else ''}\n{private}\n")
+        os.environ["SSL_CERT_FILE"] = bundle.name
+
+
 class HubRepository:
     def __init__(self, repo: str, revision: str) -> None:
         self.name = repo
         self._revision = revision
+        _trust_private_ca()
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self._token = (get_token() or "").strip()
         if not re.fullmatch(r"[!-~]*", self._token):
@@ -41,11 +62,37 @@ class HubRepository:
             self.sizes: Mapping[str, int | None] = {
                 str(file["rfilename"]): int(file.get("size") or 0) or None for file in info["siblings"]
             }
+            self.sha256: Mapping[str, str] = {
+                str(file["rfilename"]): str(file["lfs"]["sha256"])
+                for file in info["siblings"]
+                if (file.get("lfs") or {}).get("sha256")
+            }
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise self._unreachable("its answer is not a hub's") from error
 
     def read(self, file: str, start: int, count: int) -> bytes:
         return self._get(f"/{quote(self.name)}/resolve/{self.commit}/{quote(file)}", start, count)
+
+    def stream(self, file: str, start: int) -> Iterator[bytes]:
+        """From `start` to the file's end, in one try."""
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        url = f"{self._endpoint}/{quote(self.name)}/resolve/{self.commit}/{quote(file)}"
+        try:
+            with get_session().stream(
+                "GET", url, headers=headers, timeout=_SILENCE_SECONDS, follow_redirects=True
+            ) as reply:
+                if reply.status_code not in (200, 206):
+                    raise self._refusal(reply.status_code, reply.headers.get("x-error-code", ""), False)
+                skip = start if reply.status_code == 200 else 0
+                for chunk in reply.iter_bytes():
+                    yield chunk[skip:]
+                    skip = max(0, skip - len(chunk))
+        except InspectionError:
+            raise
+        except Exception as error:
+            raise self._unreachable(_cause(error)) from None
 
     def _get(self, path: str, start: int, count: int, listing: bool = False) -> bytes:
         began = time.monotonic()
@@ -55,10 +102,8 @@ class HubRepository:
             except InspectionError:
                 raise
             except Exception as error:
-                # The client's errors differ by release, and their text may quote a header.
                 if pause is None or time.monotonic() - began >= _WAIT_SECONDS:
-                    cause = str(error) if isinstance(error, _Busy) else type(error).__name__
-                    raise self._unreachable(cause) from None
+                    raise self._unreachable(_cause(error)) from None
                 time.sleep(pause)
         raise AssertionError("the last try returns or raises")
 

@@ -11,6 +11,7 @@ from modelfleet.api.base import Json
 from modelfleet.api.source import HubSource, parse_source
 from modelfleet.inspection.files import Folder, ModelFiles
 from modelfleet.inspection.gguf_header import choose_shards, gguf_facts
+from modelfleet.inspection.purpose import has_pooling, with_purpose
 from modelfleet.inspection.report import Failure, InspectionError, Report
 from modelfleet.inspection.safetensors_header import read_tensors
 from modelfleet.sizing.config import facts_from_config
@@ -22,7 +23,11 @@ _TOKENIZER_BYTES = 32 << 20
 _HEADERS_SECONDS = 45
 _PARALLEL_READS = 8
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+# Configs, tokenizers and code; and sentence-transformers' modules, whose folders are numbered.
+_COMPANION = re.compile(
+    r"(additional_chat_templates/)?[^/]+\.(json|txt|model(\.v\d+)?|jinja|tiktoken|py)"
+    r"|\d+_\w+/[^/]+\.(json|safetensors|bin)"
+)
 
 
 def inspect_model(model: str, revision: str | None = None, draft: str | None = None) -> Report:
@@ -43,7 +48,7 @@ def read_model(model: str, revision: str | None = None) -> ModelFacts:
         else:
             facts = _read_checkpoint(files, weights)
     except UnsupportedModel as error:
-        message = f"{files.name} can't be served: {error}. Name a language model that generates text."
+        message = f"{files.name} can't be served: {error}. Name a language model."
         raise InspectionError("ModelUnsupported", message) from error
     return facts.model_copy(update={"commit": files.commit})
 
@@ -86,6 +91,19 @@ def _read_gguf(files: ModelFiles, quant: str | None) -> ModelFacts:
         raise _damaged(files, shards[0], str(error)) from error
 
 
+def checkpoint_files(files: ModelFiles) -> list[str]:
+    """All that an engine needs of a repository."""
+    weights = _weight_files(files)
+    if not weights:
+        raise InspectionError("ModelUnsupported", f"{files.name} has no safetensors or PyTorch weights.")
+    return sorted({*(_indexed(files) or weights), *_companions(files)})
+
+
+def _companions(files: ModelFiles) -> list[str]:
+    # With a params.json, vLLM would look for Mistral's own copy of the weights.
+    return [file for file in files.sizes if _COMPANION.fullmatch(file) and file != "params.json"]
+
+
 def _weight_files(files: ModelFiles) -> list[str]:
     """One copy of the weights: a repository may hold several, in other formats and folders."""
     top = sorted(file for file in files.sizes if "/" not in file)
@@ -107,7 +125,7 @@ def _read_checkpoint(files: ModelFiles, weights: list[str]) -> ModelFacts:
     config = _read_json(files, "config.json")
     if "hf_quant_config.json" in files.sizes and not config.get("quantization_config"):
         config["quantization_config"] = _read_json(files, "hf_quant_config.json").get("quantization")
-    facts = facts_from_config(config)
+    facts = with_purpose(facts_from_config(config, "embed" if has_pooling(files) else None), files)
     if not weights:
         return facts  # A mirror may list no more than it was asked for.
 
@@ -123,8 +141,7 @@ def _read_checkpoint(files: ModelFiles, weights: list[str]) -> ModelFacts:
                 raise
     own: Json = {"file_format": "safetensors" if is_safetensors else "pytorch"}
     if all(map(files.sizes.get, weights)):
-        small = [file for file in files.sizes if "/" not in file and file.endswith(_SMALL_FILES)]
-        own["download_bytes"] = sum(files.sizes[file] or 0 for file in (*weights, *small))
+        own["download_bytes"] = sum(files.sizes[file] or 0 for file in (*weights, *_companions(files)))
     elif tensors:
         # A mirror may list no sizes, and a config need not say that its files are float32.
         stored = sum(tensor.stored_bytes for tensor in tensors)

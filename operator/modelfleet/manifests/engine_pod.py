@@ -1,15 +1,15 @@
 """The template of a replica's pod."""
 
+import json
 import math
 
 from modelfleet.api.base import Json
-from modelfleet.api.identity import Owner
-from modelfleet.api.source import HubSource, Source
+from modelfleet.api.identity import GROUP, Owner
 from modelfleet.api.spec import Spec
 from modelfleet.manifests import names
-from modelfleet.manifests.model_access import model_environment, model_storage, path_of
-from modelfleet.manifests.pod import gpu_toleration, pod_template, variables
-from modelfleet.runtimes.base import DRAIN_SECONDS, PORT, Launch, ModelLocation, Runtime
+from modelfleet.manifests.model_access import model_environment, place_models
+from modelfleet.manifests.pod import gpu_toleration, literal, pod_template, variables
+from modelfleet.runtimes.base import CONFIG_FILE, DRAIN_SECONDS, PORT, Launch, Runtime
 from modelfleet.settings import Settings
 from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.shape import GpuShape, PodShape
@@ -20,30 +20,34 @@ _EXIT_SECONDS = 15
 _START_SECONDS = 900
 _SLOWEST_LOAD_BYTES_PER_SECOND = 5_000_000
 _START_PROBE_SECONDS = 2
+_ATTENDANT_PORT = 8001
+_CONFIG_ANNOTATION = f"{GROUP}/engine-config"
+_HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
 
 def engine_template(
     owner: Owner, spec: Spec, facts: ModelFacts, shape: PodShape, runtime: Runtime, settings: Settings
 ) -> Json:
-    draft = _location(spec.draft_source, facts.draft) if spec.draft_source and facts.draft else None
-    launch = Launch(owner.name, _location(spec.source, facts), draft, spec.engine, shape)
-    labels = names.labels(owner, "engine")
-    storage = model_storage(spec)
+    models = place_models(spec, facts, "gguf" in runtime.profile.file_formats, settings)
+    launch = Launch(owner.name, models.path, models.draft_path, spec, facts, shape)
+    labels, resources = names.labels(owner, "engine"), _resources(spec, shape, models.own_disk_bytes)
     container: Json = {
         "name": "engine",
         "image": runtime.image(spec, settings),
-        "args": runtime.arguments(launch) + spec.engine.extra_args,
-        "env": model_environment(spec, settings) + variables(runtime.environment),
-        "volumeMounts": storage.mounts,
+        "args": literal(runtime.arguments(launch)) + spec.engine.extra_args,
+        "env": model_environment(spec, settings) + variables(runtime.environment(launch)),
+        # NCCL and vLLM's workers need more than the 64 MB that a container gets.
+        "volumeMounts": [*models.storage.mounts, {"name": "modelfleet-shm", "mountPath": "/dev/shm"}],
         "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
-        "resources": _resources(spec, shape),
+        "resources": resources,
         "lifecycle": {"preStop": {"sleep": {"seconds": _UNPUBLISH_SECONDS}}},
-        **_probes(runtime.health_path, shape.download_bytes),
+        **_probes(runtime, launch),
     }
     if runtime.command:
         container["command"] = list(runtime.command)
     pod: Json = {
-        "volumes": storage.volumes,
+        "volumes": [*models.storage.volumes, {"name": "modelfleet-shm", "emptyDir": {"medium": "Memory"}}],
+        "securityContext": models.security_context,
         "terminationGracePeriodSeconds": _UNPUBLISH_SECONDS + DRAIN_SECONDS + _EXIT_SECONDS,
         "topologySpreadConstraints": [
             {
@@ -54,27 +58,69 @@ def engine_template(
             }
         ],
     }
+    # A download ends before the engine starts, so with the engine's own figures it adds nothing to the pod's.
+    on_host = {
+        kind: {k: v for k, v in given.items() if k in _HOST_RESOURCES} for kind, given in resources.items()
+    }
+    first = [download | {"resources": on_host} for download in models.downloads]
+    if runtime.attendance:
+        first.append(_attendant(runtime, launch, models.storage.mounts, settings))
+        container["lifecycle"] = {"preStop": {"httpGet": {"path": "/drain", "port": _ATTENDANT_PORT}}}
+    if first:
+        pod["initContainers"] = first
     if shape.gpu:
-        # NCCL and vLLM's workers need more than the 64 MB that a container gets.
-        container["volumeMounts"] += [{"name": "modelfleet-shm", "mountPath": "/dev/shm"}]
-        pod["volumes"] += [{"name": "modelfleet-shm", "emptyDir": {"medium": "Memory"}}]
         pod["tolerations"] = [gpu_toleration(shape.gpu.resource)]
         if shape.gpu.node_terms:
             pod["affinity"] = _on_nodes_with(shape.gpu, spec.pod.affinity or {})
-    return pod_template(owner, spec, labels, container, pod)
+    template = pod_template(owner, spec, labels, container, pod)
+    # For the chart's PodMonitor.
+    metrics_path = runtime.metrics_path if runtime.metrics.waiting else "none"
+    template["metadata"]["annotations"][f"{GROUP}/metrics-path"] = metrics_path
+    if runtime.config:
+        _add_config_file(template, runtime.config(launch))
+    return template
 
 
-def _location(source: Source, facts: ModelFacts) -> ModelLocation:
-    return ModelLocation(path_of(source), facts.commit if isinstance(source, HubSource) else None)
+def _attendant(runtime: Runtime, launch: Launch, mounts: list[Json], settings: Settings) -> Json:
+    """A sidecar, which the kubelet stops only after the engine."""
+    arguments = [
+        *("attend", "--host=0.0.0.0", f"--port={_ATTENDANT_PORT}", f"--engine-url=http://127.0.0.1:{PORT}"),
+        *(f"--pause-seconds={_UNPUBLISH_SECONDS}", f"--drain-seconds={DRAIN_SECONDS}"),
+    ]
+    container: Json = {
+        "name": "attendant",
+        "image": settings.own_image("operator"),
+        "restartPolicy": "Always",
+        "env": [],
+        "volumeMounts": mounts,
+        "resources": {
+            "requests": {"cpu": "10m", "memory": "64Mi"},
+            "limits": {"cpu": "500m", "memory": "128Mi"},
+        },
+    }
+    if runtime.attendance and (model := runtime.attendance.model_to_load):
+        arguments.append(f"--ollama={json.dumps(model(launch))}")
+        container["readinessProbe"] = _probe("/ready", _ATTENDANT_PORT, 2, 5, 5)
+    return container | {"args": literal(arguments)}
 
 
-def _resources(spec: Spec, shape: PodShape) -> Json:
+def _add_config_file(template: Json, config: Json) -> None:
+    """Through an annotation, so that a revision's template holds all that its pods need."""
+    folder, _, file = CONFIG_FILE.rpartition("/")
+    source = {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_ANNOTATION}']"}}
+    template["metadata"]["annotations"][_CONFIG_ANNOTATION] = json.dumps(config)
+    template["spec"]["volumes"].append({"name": "modelfleet-config", "downwardAPI": {"items": [source]}})
+    mount = {"name": "modelfleet-config", "mountPath": folder, "readOnly": True}
+    template["spec"]["containers"][0]["volumeMounts"].append(mount)
+
+
+def _resources(spec: Spec, shape: PodShape, disk_bytes: int) -> Json:
     requests: Json = {
         "cpu": f"{round(shape.cpu_cores * 1000)}m",
         "memory": _mebibytes(shape.host_memory_bytes),
     }
-    if isinstance(spec.source, HubSource):
-        requests["ephemeral-storage"] = _mebibytes(shape.download_bytes * 1.1)
+    if disk_bytes:
+        requests["ephemeral-storage"] = _mebibytes(disk_bytes * 1.1)
     limits: Json = {shape.gpu.resource: str(shape.gpu.count)} if shape.gpu else {"memory": requests["memory"]}
     requests |= limits
     if given := spec.pod.resources:
@@ -88,21 +134,28 @@ def _mebibytes(size_bytes: float) -> str:
     return f"{math.ceil(size_bytes / 2**20)}Mi"
 
 
-def _probes(path: str, download_bytes: int) -> Json:
-    def probe(period_seconds: int, timeout_seconds: int, failures: int) -> Json:
-        return {
-            "httpGet": {"path": path, "port": "http"},
-            "periodSeconds": period_seconds,
-            "timeoutSeconds": timeout_seconds,
-            "failureThreshold": failures,
-        }
-
-    start_seconds = _START_SECONDS + download_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
+def _probes(runtime: Runtime, launch: Launch) -> Json:
+    paths, is_loaded_later = runtime.probes(launch), runtime.attendance and runtime.attendance.model_to_load
+    started: tuple[str, str | int] = (
+        ("/ready", _ATTENDANT_PORT) if is_loaded_later else (paths.started, "http")
+    )
+    start_seconds = _START_SECONDS + launch.shape.download_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
     return {
-        "startupProbe": probe(_START_PROBE_SECONDS, 2, math.ceil(start_seconds / _START_PROBE_SECONDS)),
-        "readinessProbe": probe(5, 5, 3),
+        "startupProbe": _probe(
+            *started, _START_PROBE_SECONDS, 10, math.ceil(start_seconds / _START_PROBE_SECONDS)
+        ),
+        "readinessProbe": _probe(paths.ready, "http", 5, 5, 3),
         # Patient, because restarting an overloaded engine only moves its load to the others.
-        "livenessProbe": probe(15, 10, 8),
+        "livenessProbe": _probe(paths.alive, "http", 15, 10, 8),
+    }
+
+
+def _probe(path: str, port: str | int, period_seconds: int, timeout_seconds: int, failures: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": period_seconds,
+        "timeoutSeconds": timeout_seconds,
+        "failureThreshold": failures,
     }
 
 

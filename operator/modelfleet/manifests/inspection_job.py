@@ -5,7 +5,7 @@ from modelfleet.api.identity import Owner
 from modelfleet.api.source import HubSource
 from modelfleet.api.spec import Spec
 from modelfleet.manifests.job import REPORT_ARGUMENT, reporting_job
-from modelfleet.manifests.model_access import model_environment, model_storage, path_of
+from modelfleet.manifests.model_access import claim_storage, hub_environment, path_of
 from modelfleet.settings import Settings
 
 _DEADLINE_SECONDS = 600
@@ -25,7 +25,7 @@ def inspection_job(owner: Owner, spec: Spec, refresh: str, commit: str | None, s
         settings,
         arguments,
         [arguments, refresh, access],
-        model_storage(spec),
-        model_environment(spec, settings),
+        claim_storage(spec),
+        hub_environment(spec, settings),
         _DEADLINE_SECONDS,
     )

@@ -1,6 +1,6 @@
 """What all of a service's pods share: their confinement, and `spec.pod`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from modelfleet.api.base import Json
@@ -8,7 +8,7 @@ from modelfleet.api.identity import Owner
 from modelfleet.api.spec import Spec
 from modelfleet.manifests.names import NAME_ANNOTATION
 
-_USER_ID = 65532
+USER_ID = 65532
 # The user id has no entry in the image's password file, which torch would look up.
 _ENVIRONMENT = {"USER": "modelfleet", "HOME": "/tmp"}
 
@@ -21,24 +21,14 @@ class Storage(NamedTuple):
 def pod_template(owner: Owner, spec: Spec, labels: dict[str, str], container: Json, pod: Json) -> Json:
     """`container` and `pod`, completed so that they pass the `restricted` Pod Security level."""
     options = spec.pod.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    mounts = [{"name": "modelfleet-tmp", "mountPath": "/tmp"}, *container["volumeMounts"]]
-    container = container | {
-        "env": _merged("name", variables(_ENVIRONMENT) + container["env"], options.pop("env", [])),
-        "volumeMounts": _merged("mountPath", mounts, options.pop("volumeMounts", [])),
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-    }
+    users = options.pop("env", []), options.pop("volumeMounts", [])
     options.pop("resources", None)
     meta = {
         "labels": options.pop("labels", {}) | labels,
         "annotations": options.pop("annotations", {}) | {NAME_ANNOTATION: owner.name},
     }
     completed = {
-        "containers": [container],
+        "containers": [_confined(container, *users)],
         "volumes": [{"name": "modelfleet-tmp", "emptyDir": {}}, *pod["volumes"], *options.get("volumes", [])],
         "tolerations": pod.get("tolerations", []) + options.get("tolerations", []),
         "automountServiceAccountToken": False,
@@ -46,12 +36,34 @@ def pod_template(owner: Owner, spec: Spec, labels: dict[str, str], container: Js
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER_ID,
-            "runAsGroup": _USER_ID,
+            "runAsUser": USER_ID,
+            "runAsGroup": USER_ID,
             "seccompProfile": {"type": "RuntimeDefault"},
+            **pod.get("securityContext", {}),
         },
     }
+    if "initContainers" in pod:
+        completed["initContainers"] = [_confined(each, *users) for each in pod["initContainers"]]
     return {"metadata": meta, "spec": options | pod | completed}
+
+
+def _confined(container: Json, users_environment: list[Json], users_mounts: list[Json]) -> Json:
+    mounts = [{"name": "modelfleet-tmp", "mountPath": "/tmp"}, *container["volumeMounts"]]
+    return container | {
+        "env": _merged("name", variables(_ENVIRONMENT) + container["env"], users_environment),
+        "volumeMounts": _merged("mountPath", mounts, users_mounts),
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def literal(arguments: Iterable[str]) -> list[str]:
+    """The kubelet would put a variable's value in place of a `$(NAME)` in a file's name."""
+    return [argument.replace("$", "$$") for argument in arguments]
 
 
 def variables(values: Mapping[str, str]) -> list[Json]:

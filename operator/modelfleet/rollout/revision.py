@@ -12,7 +12,16 @@ from modelfleet.api.spec import Spec
 from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.shape import PodShape, Sizing
 
-_POD_FIELDS = ("source", "revision", "token_secret_ref", "runtime", "hardware", "engine", "pod")
+_POD_FIELDS = (
+    "source",
+    "revision",
+    "token_secret_ref",
+    "runtime",
+    "hardware",
+    "engine",
+    "model_cache",
+    "pod",
+)
 
 
 class Revision(Record):

@@ -1,23 +1,25 @@
 """The seam between the operator and an engine."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from modelfleet.api.base import Json
 from modelfleet.api.spec import Engine, Spec
 from modelfleet.settings import RuntimeSettings, Settings
-from modelfleet.sizing.profiles import EngineProfile
+from modelfleet.sizing.chat_style import chat_style
+from modelfleet.sizing.facts import ChatStyle, ModelFacts
+from modelfleet.sizing.profiles import Deployment, EngineProfile
 from modelfleet.sizing.shape import PodShape, Unplannable
 
 PORT = 8000
 DRAIN_SECONDS = 600
 """How long a stopping engine may go on with the requests that it has."""
+CONFIG_FILE = "/etc/modelfleet/engine/config.yaml"
 
-
-@dataclass(frozen=True)
-class ModelLocation:
-    path: str
-    """A hub id, or a folder in the pod."""
-    commit: str | None
+FIXED_NAME = "the model is served under the resource's name"
+FIXED_PORT = f"the engine listens on port {PORT}"
+_LONGEST_NAME = 253
 
 
 @dataclass(frozen=True)
@@ -25,24 +27,61 @@ class Launch:
     """All that an engine's arguments are made from."""
 
     served_name: str
-    model: ModelLocation
-    draft: ModelLocation | None
-    engine: Engine
+    model_path: str
+    """A folder or a GGUF file in the pod. No engine downloads its own model."""
+    draft_path: str | None
+    spec: Spec
+    facts: ModelFacts
     shape: PodShape
+
+    @property
+    def engine(self) -> Engine:
+        return self.spec.engine
+
+    @property
+    def generates(self) -> bool:
+        return self.facts.task == "generate"
+
+    @property
+    def chat(self) -> ChatStyle:
+        return chat_style(self.facts, self.spec.model)
+
+    @property
+    def deployment(self) -> Deployment:
+        return Deployment(self.spec, self.facts, self.shape.gpu.count if self.shape.gpu else 0)
 
 
 @dataclass(frozen=True)
 class MetricNames:
     """Each metric's names, newest first. The first that an engine exports is the one used."""
 
-    waiting: tuple[str, ...]
-    running: tuple[str, ...]
-    kv_utilization: tuple[str, ...]
-    cache_info: str
+    waiting: tuple[str, ...] = ()
+    running: tuple[str, ...] = ()
+    kv_utilization: tuple[str, ...] = ()
+    cache_info: str = ""
+    """A metric whose labels give the KV cache's size."""
+    cache_factors: tuple[tuple[str, ...], ...] = ()
+    """In its place, gauges whose product is the size in tokens."""
     prompt_tokens: tuple[str, ...] = ()
-    """This and the next two are counters. It includes the tokens that were found in the prefix cache."""
+    """This and the next two are counters. It includes the tokens that `cached_tokens` counts."""
     cached_tokens: tuple[str, ...] = ()
     generated_tokens: tuple[str, ...] = ()
+    repeated_by: tuple[str, ...] = ()
+    """Labels by which each rank repeats the same figure."""
+
+
+@dataclass(frozen=True)
+class Probes:
+    started: str = "/health"
+    ready: str = "/health"
+    alive: str = "/health"
+
+
+@dataclass(frozen=True)
+class Attendance:
+    """What an engine needs of the sidecar in in_pod/attendant.py, which always holds SIGTERM back."""
+
+    model_to_load: Callable[[Launch], Json] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,34 +93,78 @@ class Runtime:
     planned_flags: Mapping[str, str]
     """Flags that the operator sets, each with what to use in its place."""
     metrics: MetricNames
-    command: tuple[str, ...] = ()
-    """Empty for the image's own entry point."""
-    environment: Mapping[str, str] = field(default_factory=dict)
-    health_path: str = "/health"
-    metrics_path: str = "/metrics"
     default_cpu_image: Callable[[Settings], str] | None = None
     """For a runtime that has a separate build for `hardware.cpu`."""
+    command: tuple[str, ...] = ()
+    """Empty for the image's own entry point."""
+    takes_flags: bool = True
+    takes_abbreviations: bool = False
+    environment: Callable[[Launch], Mapping[str, str]] = lambda _: {}
+    planned_variables: Mapping[str, str] = field(default_factory=dict)
+    config: Callable[[Launch], Json] | None = None
+    """What the engine finds in CONFIG_FILE."""
+    probes: Callable[[Launch], Probes] = lambda _: Probes()
+    attendance: Attendance | None = None
+    metrics_path: str = "/metrics"
+    longest_name: int = _LONGEST_NAME
 
     def image(self, spec: Spec, settings: Settings) -> str:
         """A plan has GPUs exactly when its spec has no `hardware.cpu`."""
-        chosen = settings.runtimes.get(self.name) or RuntimeSettings()
-        if spec.hardware.cpu:
-            default = self.default_cpu_image or self.default_image
-            return spec.engine.image or chosen.cpu_image or chosen.image or default(settings)
-        return spec.engine.image or chosen.image or self.default_image(settings)
+        return spec.engine.image or self.chart_image(settings, on_cpu=spec.hardware.cpu is not None)
 
-    def check(self, spec: Spec) -> None:
+    def chart_image(self, settings: Settings, on_cpu: bool) -> str:
+        chosen = settings.runtimes.get(self.name) or RuntimeSettings()
+        if on_cpu:
+            default = self.default_cpu_image or self.default_image
+            return chosen.cpu_image or chosen.image or default(settings)
+        return chosen.image or self.default_image(settings)
+
+    def check(self, spec: Spec, name: str = "") -> None:
         """Refuse settings that would make the pod differ from its plan."""
+        if fault := self._fault(spec, name):
+            raise Unplannable("InvalidSpec", fault)
+
+    def _fault(self, spec: Spec, name: str) -> str | None:
+        if len(name) > self.longest_name:
+            return (
+                f"metadata.name must have at most {self.longest_name} characters on the {self.name} runtime."
+            )
+        if spec.engine.extra_args and not self.takes_flags:
+            return (
+                f"engine.extraArgs: the {self.name} runtime takes no arguments; set its variables in pod.env."
+            )
         for argument in spec.engine.extra_args:
-            flag = argument.partition("=")[0].partition(".")[0].replace("_", "-")
-            if instead := self.planned_flags.get(flag):
-                raise Unplannable(
-                    "InvalidSpec", f"engine.extraArgs: {flag} would contradict the plan; {instead}."
-                )
+            if flag := self._planned_flag(argument):
+                return f"engine.extraArgs: {flag} would contradict the plan; {self.planned_flags[flag]}."
+        for variable in spec.pod.env:
+            if instead := self.planned_variables.get(variable.name):
+                return f"pod.env: {variable.name} would contradict the plan; {instead}."
         resources = spec.pod.resources
-        for name in (*resources.requests, *resources.limits) if resources else ():
-            if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/gpu")):
-                raise Unplannable(
-                    "InvalidSpec",
-                    f"pod.resources: {name} would contradict the plan; use hardware.gpusPerReplica.",
-                )
+        for resource in (*resources.requests, *resources.limits) if resources else ():
+            if resource.startswith(("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/gpu")):
+                return f"pod.resources: {resource} would contradict the plan; use hardware.gpusPerReplica."
+        return None
+
+    def _planned_flag(self, argument: str) -> str | None:
+        # TensorRT-LLM's `--set key=value` names a setting in its value.
+        key = re.split(r"[=\s]", argument.strip().removeprefix("--set="))[0].replace("_", "-")
+        spellings = {flag.replace("_", "-"): flag for flag in self.planned_flags}
+        if found := spellings.get(key) or spellings.get(key.partition(".")[0]):
+            return found
+        if self.takes_abbreviations and re.fullmatch(r"--.+", key):
+            return next((flag for spelling, flag in spellings.items() if spelling.startswith(key)), None)
+        return None
+
+
+def each_of(advice: Mapping[str, str]) -> dict[str, str]:
+    """A table whose keys list several names, with a row for each name."""
+    return {name: instead for names, instead in advice.items() for name in names.split()}
+
+
+def flags(values: Mapping[str, object]) -> list[str]:
+    """True is a switch; None and False leave the flag out. With `=`, no value can pass for a flag."""
+    return [
+        flag if value is True else f"{flag}={value}"
+        for flag, value in values.items()
+        if value is not None and value is not False
+    ]

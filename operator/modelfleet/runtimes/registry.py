@@ -1,11 +1,13 @@
 """The runtimes, by the name that `spec.runtime` gives."""
 
 from modelfleet.api.spec import Spec
-from modelfleet.runtimes import bundled, vllm
+from modelfleet.runtimes import bundled, llamacpp, ollama, sglang, tensorrt_llm, vllm
 from modelfleet.runtimes.base import Runtime
 from modelfleet.settings import Settings
 
-RUNTIMES = {runtime.name: runtime for runtime in (bundled.RUNTIME, vllm.RUNTIME)}
+RUNTIMES: dict[str, Runtime] = {
+    file.RUNTIME.name: file.RUNTIME for file in (bundled, vllm, sglang, llamacpp, ollama, tensorrt_llm)
+}
 
 
 def runtime_for(spec: Spec, settings: Settings) -> Runtime:

@@ -2,7 +2,16 @@
 
 import json
 
-from modelfleet.runtimes.base import DRAIN_SECONDS, PORT, Launch, MetricNames
+from modelfleet.runtimes.base import (
+    DRAIN_SECONDS,
+    FIXED_NAME,
+    FIXED_PORT,
+    PORT,
+    Launch,
+    MetricNames,
+    each_of,
+    flags,
+)
 
 METRICS = MetricNames(
     waiting=("vllm:num_requests_waiting",),
@@ -14,14 +23,13 @@ METRICS = MetricNames(
     generated_tokens=("vllm:generation_tokens_total",),
 )
 
-PLANNED_FLAGS = {
-    flag: instead
-    for flags, instead in {
+PLANNED_FLAGS = each_of(
+    {
         "--model": "use model",
         "--revision": "use revision",
         "--hf-token": "use tokenSecretRef",
-        "--served-model-name": "the model is served under the resource's name",
-        "--host --port": f"the engine listens on port {PORT}",
+        "--served-model-name": FIXED_NAME,
+        "--host --port": FIXED_PORT,
         "--max-model-len": "use engine.maxModelLen",
         "--max-num-seqs": "use engine.maxNumSeqs",
         "--max-num-batched-tokens": "use engine.maxNumBatchedTokens",
@@ -34,33 +42,30 @@ PLANNED_FLAGS = {
         "--kv-cache-dtype": "use engine.kvCacheDtype",
         "--enable-prefix-caching --no-enable-prefix-caching": "use engine.prefixCaching",
         "--speculative-config -sc": "use engine.speculative",
-    }.items()
-    for flag in flags.split()
-}
+    }
+)
 
 
 def shared_arguments(launch: Launch) -> list[str]:
     shape, engine = launch.shape, launch.engine
     values = {
-        "revision": launch.model.commit,
-        "served-model-name": launch.served_name,
-        "host": "0.0.0.0",
-        "port": PORT,
-        "max-model-len": shape.max_model_len,
-        "max-num-seqs": shape.max_num_seqs,
-        "max-num-batched-tokens": shape.max_num_batched_tokens,
-        "tensor-parallel-size": shape.gpu and shape.gpu.count,
-        "gpu-memory-utilization": shape.gpu and shape.gpu.memory_utilization,
-        "kv-cache-memory-bytes": None if shape.gpu else shape.kv_cache_bytes,
-        "quantization": engine.quantization,
-        "kv-cache-dtype": engine.kv_cache_dtype,
-        "speculative-config": _speculation(launch),
-        "shutdown-timeout": DRAIN_SECONDS,
+        "--served-model-name": launch.served_name,
+        "--host": "0.0.0.0",
+        "--port": PORT,
+        "--max-model-len": shape.max_model_len,
+        "--max-num-seqs": shape.max_num_seqs,
+        "--max-num-batched-tokens": shape.max_num_batched_tokens,
+        "--tensor-parallel-size": shape.gpu and shape.gpu.count,
+        "--gpu-memory-utilization": shape.gpu and shape.gpu.memory_utilization,
+        "--kv-cache-memory-bytes": None if shape.gpu else shape.kv_cache_bytes or None,
+        "--quantization": engine.quantization,
+        "--kv-cache-dtype": engine.kv_cache_dtype,
+        "--speculative-config": _speculation(launch),
+        "--shutdown-timeout": DRAIN_SECONDS,
+        "--enable-prefix-caching": engine.prefix_caching is True,
+        "--no-enable-prefix-caching": engine.prefix_caching is False,
     }
-    arguments = [launch.model.path, *(f"--{flag}={v}" for flag, v in values.items() if v is not None)]
-    if engine.prefix_caching is not None:
-        arguments.append("--enable-prefix-caching" if engine.prefix_caching else "--no-enable-prefix-caching")
-    return arguments
+    return [launch.model_path, *flags(values)]
 
 
 def _speculation(launch: Launch) -> str | None:
@@ -68,8 +73,6 @@ def _speculation(launch: Launch) -> str | None:
     if speculative is None:
         return None
     config: dict[str, str | int] = {"method": "ngram", "num_speculative_tokens": speculative.tokens}
-    if launch.draft:
-        config |= {"method": "draft_model", "model": launch.draft.path}
-        if launch.draft.commit:
-            config["revision"] = launch.draft.commit
+    if launch.draft_path:
+        config |= {"method": "draft_model", "model": launch.draft_path}
     return json.dumps(config)

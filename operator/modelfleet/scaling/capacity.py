@@ -52,18 +52,18 @@ def replica_roofline(
         return None
     on, demand = (
         Deployment(spec, facts, gpu.count if gpu else 0),
-        read_demand(spec).within(shape.max_model_len),
+        read_demand(spec, facts).within(shape.max_model_len),
     )
     sizes = on.gpus, profile.weights_bytes(on), profile.cache(on)
-    return Roofline(facts, speed, *sizes, demand.prompt_tokens, demand.output_tokens)
+    return Roofline(facts, profile.speed(speed, on.gpus), *sizes, demand.prompt_tokens, demand.output_tokens)
 
 
 def replica_capacity(
     spec: Spec, facts: ModelFacts, profile: EngineProfile, sizing: Sizing
 ) -> ReplicaCapacity:
-    shape, demand = sizing.shape, read_demand(spec)
+    shape, demand = sizing.shape, read_demand(spec, facts)
     roofline = replica_roofline(spec, facts, profile, shape) if shape.gpu else None
-    if roofline is None:
+    if roofline is None or facts.task != "generate":
         return ReplicaCapacity(shape.max_num_seqs)
     context = roofline.prompt_tokens + roofline.output_tokens // 2
     share = min(1, roofline.cache.sequence_bytes(context) / max(1, shape.kv_cache_bytes))

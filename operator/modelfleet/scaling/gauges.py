@@ -66,8 +66,13 @@ class Series:
             waiting=sum(waiting) if waiting else None,
             running=sum(running) if running else None,
             kv_utilization=min(1, max(kv)) if kv else None,
-            kv_cache_tokens=next((_capacity_tokens(p[1]) for p in self._points[names.cache_info]), None),
+            kv_cache_tokens=self._kv_cache_tokens(),
         )
+
+    def _kv_cache_tokens(self) -> int | None:
+        if factors := [max(self._values(aliases), default=0) for aliases in self._names.cache_factors]:
+            return int(min(math.prod(factors), _LARGEST_GAUGE)) or None
+        return next((_capacity_tokens(p[1]) for p in self._points[self._names.cache_info]), None)
 
     def token_counts(self) -> TokenCounts | None:
         names = self._names
@@ -78,12 +83,18 @@ class Series:
         return TokenCounts(sum(prompt), sum(generated), sum(cached)) if prompt else None
 
     def _values(self, aliases: tuple[str, ...], largest: float = _LARGEST_GAUGE) -> list[float]:
-        found = ([value for _, _, value in self._points[name] if value <= largest] for name in aliases)
-        return next(filter(None, found), [])
+        found = ([point for point in self._points[name] if point[2] <= largest] for name in aliases)
+        distinct: dict[object, float] = {}
+        repeats = self._names.repeated_by
+        for index, (_, labels, value) in enumerate(next(filter(None, found), [])):
+            key = frozenset(item for item in labels.items() if item[0] not in repeats) if repeats else index
+            distinct[key] = max(value, distinct.get(key, 0))
+        return list(distinct.values())
 
 
 def gauge_names(names: MetricNames) -> tuple[str, ...]:
-    return tuple(filter(None, (*names.waiting, *names.running, *names.kv_utilization, names.cache_info)))
+    sizes = (names.cache_info, *(name for aliases in names.cache_factors for name in aliases))
+    return tuple(filter(None, (*names.waiting, *names.running, *names.kv_utilization, *sizes)))
 
 
 def counter_names(names: MetricNames) -> tuple[str, ...]:

@@ -104,6 +104,7 @@ class _Adviser:
         replica, engine = self.replica, self.spec.engine
         if not replica.short_bytes and replica.limited_by == "maxNumSeqs":
             seqs = min(2 * replica.seqs, replica.held_by_memory)
+            seqs = min(seqs, replica.profile.most_seqs(replica.on.model) or seqs)
             if replica.replicas() > 1 and seqs <= replica.step_tokens:
                 yield self.effect(f"maxNumSeqs {seqs}", self.refit(max_num_seqs=seqs))
             return
@@ -116,7 +117,7 @@ class _Adviser:
 
     def quantization(self) -> Iterator[str | None]:
         model, profile = self.replica.on.model, self.replica.profile
-        if kv_element_bytes(self.spec, model) > 1:
+        if kv_element_bytes(self.spec, model) > 1 and self.replica.generates:
             for dtype in [each for each in ("fp8", "int8") if each in profile.kv_cache_dtypes][:1]:
                 yield self.effect(f"kvCacheDtype {dtype}", self.refit(kv_cache_dtype=dtype))
         if not (

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from modelfleet.api.base import Json
 from modelfleet.sizing.bundled_layout import read_layout
-from modelfleet.sizing.facts import Experts, ModelFacts, Parts, UnsupportedModel
+from modelfleet.sizing.facts import Experts, ModelFacts, Parts, Task, UnsupportedModel
 from modelfleet.sizing.families import FAMILIES, Config, Family
 from modelfleet.sizing.layers import EXPERT_COUNT, Layer, read_layers, read_mixer, window_tokens
 from modelfleet.sizing.quantization import read_scheme
+from modelfleet.sizing.tasks import task_of, with_task
 
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
 _HIDDEN = ("hidden_size", "n_embd", "d_model")
@@ -18,10 +19,20 @@ _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length
 _TOKENIZER_BYTES_PER_ENTRY = 100
 
 
-def facts_from_config(config: Json) -> ModelFacts:
-    """Raises UnsupportedModel for a config that no honest figure can be drawn from."""
+def facts_from_config(config: Json, task: Task | None = None) -> ModelFacts:
+    """Raises UnsupportedModel for a config that no honest figure can be drawn from.
+
+    `task` is for a model whose other files tell it.
+    """
     try:
-        return _read(config)
+        architecture = _architecture(config)
+        task = task or task_of(config, architecture)
+        if config.get("is_encoder_decoder") or not (task or architecture.endswith(_GENERATES)):
+            raise UnsupportedModel(
+                f"{architecture} is not a decoder that generates text, an embedder or a reranker"
+            )
+        facts = _read(config, architecture, generates=task is None)
+        return with_task(facts, task) if task else facts
     except UnsupportedModel:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error) as error:
@@ -29,15 +40,14 @@ def facts_from_config(config: Json) -> ModelFacts:
         raise UnsupportedModel(f"its config has a value of the wrong kind ({str(error)[:80]})") from error
 
 
-def _read(outer: Json) -> ModelFacts:
-    architecture = _architecture(outer)
+def _read(outer: Json, architecture: str, generates: bool) -> ModelFacts:
     config = _text_config(outer)
     decoder = _Decoder(config, outer)
     model_type = str(config.get("model_type") or "")[:80]
     estimates = []
     if model_type not in FAMILIES:
         estimates.append(f"{architecture} is not a known architecture, and is sized as if it were Llama")
-    elif not _is_named_after(architecture, [str(outer.get("model_type")), *FAMILIES]):
+    elif generates and not _is_named_after(architecture, [str(outer.get("model_type")), *FAMILIES]):
         estimates.append(f"{architecture} is not a known architecture, and is sized as a plain {model_type}")
     packing = outer.get("quantization_config") or outer.get("compression_config")
     packing = packing or config.get("quantization_config")
@@ -92,10 +102,7 @@ def _architecture(config: Json) -> str:
     names = config.get("architectures")
     if not isinstance(names, list) or not names:
         raise UnsupportedModel("its config names no `architectures`, so no engine can load it")
-    name = str(names[0])[:80]
-    if config.get("is_encoder_decoder") or not name.endswith(_GENERATES):
-        raise UnsupportedModel(f"{name} is not a decoder that generates text")
-    return name
+    return str(names[0])[:80]
 
 
 def _is_named_after(architecture: str, model_types: list[str]) -> bool:

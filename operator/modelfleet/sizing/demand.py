@@ -12,6 +12,7 @@ from modelfleet.sizing.shape import Unplannable
 CONTEXT_STEP_TOKENS = 256
 _PROMPT_TOKENS = 1000
 _OUTPUT_TOKENS = 200
+_PASSAGE_TOKENS = 256
 _PEAK_FACTOR = 2
 _UNKNOWN_CONTEXT_TOKENS = 8192
 _CONTEXT_PER_MEAN = 4
@@ -46,7 +47,7 @@ class Demand:
     def least_tokens(self) -> int:
         """The shortest context that holds the token counts that were given."""
         prompt = self.prompt_tokens if self.prompt_given else 1
-        return prompt + (self.output_tokens if self.output_given else 1)
+        return prompt + (self.output_tokens if self.output_given else min(1, self.output_tokens))
 
     def within(self, context: int) -> Self:
         """Assumed counts shrink to fit a short context; given ones stay."""
@@ -61,11 +62,11 @@ class Demand:
         return replace(self, prompt_tokens=prompt, output_tokens=context - prompt)
 
 
-def read_demand(spec: Spec) -> Demand:
-    traffic, slo = spec.traffic, spec.slo
+def read_demand(spec: Spec, model: ModelFacts | None = None) -> Demand:
+    traffic, slo, generates = spec.traffic, spec.slo, model is None or model.task == "generate"
     return Demand(
-        prompt_tokens=traffic.prompt_tokens or _PROMPT_TOKENS,
-        output_tokens=traffic.output_tokens or _OUTPUT_TOKENS,
+        prompt_tokens=traffic.prompt_tokens or (_PROMPT_TOKENS if generates else _PASSAGE_TOKENS),
+        output_tokens=(traffic.output_tokens or _OUTPUT_TOKENS) if generates else 0,
         prompt_given=traffic.prompt_tokens is not None,
         output_given=traffic.output_tokens is not None,
         concurrency=traffic.concurrency,
@@ -86,7 +87,7 @@ def _stretches_positions(spec: Spec) -> bool:
 
 def wanted_context(spec: Spec, model: ModelFacts, paged: bool) -> int:
     """The context to have if memory allows. Token counts are means, so many requests are longer."""
-    demand, given, limit = read_demand(spec), spec.engine.max_model_len, model.context_tokens
+    demand, given, limit = read_demand(spec, model), spec.engine.max_model_len, model.context_tokens
     if given and limit and given > limit and not _stretches_positions(spec):
         raise Unplannable(
             "InvalidSpec",
@@ -109,4 +110,6 @@ def wanted_context(spec: Spec, model: ModelFacts, paged: bool) -> int:
     wanted = round_up(demand.tokens * (_CONTEXT_PER_MEAN if paged else 2), CONTEXT_STEP_TOKENS)
     if paged and not demand.tokens_given:
         wanted = _UNKNOWN_CONTEXT_TOKENS
+    if model.task != "generate":
+        wanted = min(wanted, spec.engine.max_num_batched_tokens or wanted)  # An input takes one step.
     return min(wanted, limit or wanted)

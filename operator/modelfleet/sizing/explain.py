@@ -10,6 +10,7 @@ from modelfleet.sizing.memory import format_bytes, rule_of_thumb_bytes
 from modelfleet.sizing.profiles import kv_element_bytes
 from modelfleet.sizing.replica import Replica
 from modelfleet.sizing.shape import GpuShape
+from modelfleet.sizing.tasks import TASK_NOUNS
 
 _BITS_AT_LOAD = {"int8": 8, "fp8": 8, "int4": 4}
 
@@ -17,7 +18,10 @@ _BITS_AT_LOAD = {"int8": 8, "fp8": 8, "int4": 4}
 def explain(replica: Replica, gpu: GpuShape | None, gpu_price: float | None) -> Plan:
     """For a replica that is short of memory: the same figures, and no replicas."""
     on, profile, fits = replica.on, replica.profile, not replica.short_bytes
-    pool = max(replica.pool_bytes, 0)
+    pool = max(replica.pool_bytes, 0) if replica.generates else 0
+    tokens = profile.capacity_tokens(on, pool, replica.context, replica.step_tokens) if pool else 0
+    if pool and fits and not profile.paged:
+        pool, tokens = replica.context_bytes, replica.seqs * replica.context
     replicas = replica.replicas() if fits else 0
     return Plan(
         runtime=profile.name,
@@ -30,7 +34,7 @@ def explain(replica: Replica, gpu: GpuShape | None, gpu_price: float | None) -> 
         kv_cache_bytes=pool,
         overhead_bytes=replica.overhead_bytes,
         kv_bytes_per_token=replica.cache.token_bytes,
-        kv_cache_tokens=profile.capacity_tokens(on, pool, replica.context, replica.step_tokens),
+        kv_cache_tokens=tokens,
         rule_of_thumb_bytes=_rule_of_thumb_bytes(replica),
         max_model_len=replica.context,
         max_num_seqs=replica.seqs,
@@ -54,7 +58,7 @@ def _rule_of_thumb_bytes(replica: Replica) -> int:
         else _BITS_AT_LOAD.get(spec.engine.quantization or "", 16)
     )
     token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * kv_element_bytes(spec, model)
-    tokens = replica.concurrency() * replica.demand.tokens
+    tokens = replica.concurrency() * replica.demand.tokens if replica.generates else 0
     return rule_of_thumb_bytes(model.parameters.total, bits, token_bytes, tokens)
 
 
@@ -66,6 +70,10 @@ def _model_assumptions(replica: Replica) -> Iterator[str]:
     model = replica.on.model
     for doubt in (*model.estimates, *(model.draft.estimates if model.draft else ())):
         yield f"This plan is an estimate: {doubt}."
+    if not replica.generates:
+        yield f"This is {TASK_NOUNS[model.task]}, so it has no KV cache and is scaled on its queue."
+    elif not replica.profile.paged:
+        yield f"Each request takes a slot of the whole {replica.context} tokens, however short it is."
     if not model.weights_measured:
         yield "The weights are worked out from the config; the files' headers were not read."
     if model.parameters.encoder:
@@ -89,7 +97,7 @@ def _traffic_assumptions(replica: Replica) -> Iterator[str]:
             ("promptTokens", demand.prompt_tokens, demand.prompt_given),
             ("outputTokens", demand.output_tokens, demand.output_given),
         )
-        if not given
+        if tokens and not given
     ]
     if demand.qps and not spec.traffic.peak_factor:
         guesses.append(f"peakFactor {demand.peak_factor:g}")

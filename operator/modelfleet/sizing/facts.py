@@ -1,10 +1,12 @@
 """What a checkpoint is, whatever runs it. Revisions store this, so fields may only be added."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field
 
 from modelfleet.api.base import Record
+
+Task = Literal["generate", "embed", "rerank"]
 
 
 class UnsupportedModel(ValueError):
@@ -72,6 +74,15 @@ class BundledLayout(Record):
     packing: Packing | None = None
 
 
+class ChatStyle(Record):
+    """The formats that a model's chat template asks for, by the names in chat_style.py."""
+
+    tools: str | None = None
+    reasoning: str | None = None
+    turns: str | None = None
+    """How messages are marked, for an engine that can't read the template itself."""
+
+
 class ModelFacts(Record):
     architecture: str
     commit: str | None = None
@@ -81,6 +92,9 @@ class ModelFacts(Record):
     gguf_file: str | None = None
     """The chosen file, or the first of its shards."""
     download_bytes: int
+    task: Task = "generate"
+    chat: ChatStyle | None = None
+    """Absent when no chat template was read."""
 
     vocab_size: int
     hidden_size: int

@@ -44,7 +44,14 @@ _WINDOWED = Family(windows=True)
 _QWEN = Family({"use_sliding_window": False, "max_window_layers": 28}, windows=True)
 _DELTA = Family({"full_attention_interval": 4, "head_dim": 256}, gated_attention=True, mixer="delta")
 
+_ENCODER = Family(_TIED, mlp_matrices=2, learned_positions=True)
+
+ENCODERS = {
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "mpnet"], _ENCODER),
+    **dict.fromkeys(["modernbert", "nomic_bert", "new"], Family(_TIED)),
+}
 FAMILIES = {
+    **ENCODERS,
     "llama": Family(nested_defaults=_sizes(32000, 4096, 11008, 32, 32, max_position_embeddings=2048)),
     "mistral": Family({"num_key_value_heads": 8}, _sizes(32000, 4096, 14336, 32, 32), windows=True),
     "gemma": Family(_GEMMA),

@@ -19,6 +19,7 @@ from modelfleet.sizing.replica import Replica
 from modelfleet.sizing.roofline import Speed, cpu_speed
 from modelfleet.sizing.shape import GpuShape, PodShape, Sizing, Unplannable
 from modelfleet.sizing.supply import Offer, Supply
+from modelfleet.sizing.tasks import check_task
 
 _MOST_REJECTED = 20
 _SHORTFALL_WARNED = 0.1
@@ -91,10 +92,11 @@ def size_on_shape(
     """The plan for other traffic on the same pods, or None if no number of them would serve it."""
     facts = profile.as_run(facts)
     try:
+        check_task(spec, facts)
         wanted = wanted_context(spec, facts, profile.paged)
     except Unplannable:
         return None
-    demand, context, gpu = read_demand(spec), shape.max_model_len, shape.gpu
+    demand, context, gpu = read_demand(spec, facts), shape.max_model_len, shape.gpu
     # A context of twice the mean is worth keeping, to spare the pods a restart.
     outgrown = demand.within(wanted).tokens > shape.request_tokens and context < min(
         wanted, 2 * demand.tokens
@@ -238,7 +240,7 @@ def _pod_shape(replica: Replica, gpu: GpuShape | None, cores: float, host_bytes:
         cpu_cores=cores,
         host_memory_bytes=host_bytes,
         download_bytes=model.download_bytes + (model.draft.download_bytes if model.draft else 0),
-        kv_cache_bytes=replica.pool_bytes,
+        kv_cache_bytes=replica.pool_bytes if replica.generates else 0,
         max_model_len=replica.context,
         max_num_seqs=replica.seqs,
         max_num_batched_tokens=replica.step_tokens,

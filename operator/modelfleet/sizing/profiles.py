@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 
 from modelfleet.api.spec import Spec
 from modelfleet.sizing.bundled_layout import dimensions
-from modelfleet.sizing.facts import ModelFacts
+from modelfleet.sizing.facts import ModelFacts, Task
 from modelfleet.sizing.memory import GIB, Cache, gpu_cache, gpu_weights_bytes
+from modelfleet.sizing.roofline import Speed
+from modelfleet.sizing.tasks import TASK_NOUNS
 from modelfleet_engine import footprint, gpu_footprint
 
 _ENCODER_BYTES = 1.5 * GIB
@@ -38,10 +40,13 @@ class EngineProfile:
     kv_cache_dtypes: tuple[str, ...]
     speculative_methods: tuple[str, ...]
     host_bytes_per_gpu: int
+    tasks: tuple[Task, ...] = ("generate",)
     paged: bool = True
     """Whether KV is taken as tokens come. If not, each request reserves the whole context."""
     page_tokens: int = 16
     runs_on_amd: bool = True
+    splits_by_layer: bool = False
+    """Whether each GPU holds some of the layers, and not a share of every one."""
     cuts_groups: bool = False
     """Whether a GPU's share of a layer may end inside a group of weights that share a scale."""
 
@@ -52,6 +57,8 @@ class EngineProfile:
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
         """What this engine can't do of what is asked, as the end of a sentence."""
         engine, packed = spec.engine, model.quantization
+        if model.task not in self.tasks:
+            return f"serve {TASK_NOUNS[model.task]}"
         if model.file_format and model.file_format not in self.file_formats:
             return f"load {model.file_format} files"
         if self.architectures is not None and model.architecture not in self.architectures:
@@ -74,13 +81,27 @@ class EngineProfile:
         draft_splits = model.draft is None or self.can_split(model.draft, gpus)
         return bool(model.heads % gpus == 0 and shares_kv and draft_splits)
 
+    def most_seqs(self, model: ModelFacts) -> int | None:
+        return None
+
+    def speed(self, card: Speed, gpus: int) -> Speed:
+        return card.shared_by(gpus) if self.splits_by_layer and gpus else card
+
     def weights_bytes(self, on: Deployment) -> int:
         bytes_at_load = self.quantizations.get(on.spec.engine.quantization or "")
         weights = gpu_weights_bytes(on.model, on.gpus or 1, bytes_at_load)
         return weights + (gpu_weights_bytes(on.model.draft, on.gpus or 1) if on.model.draft else 0)
 
     def cache(self, on: Deployment) -> Cache:
+        """What a request keeps from step to step."""
+        return self.kv_cache(on) if on.model.task == "generate" else Cache(self.page_tokens, 0)
+
+    def kv_cache(self, on: Deployment) -> Cache:
         return gpu_cache(on.model, on.gpus or 1, kv_element_bytes(on.spec, on.model), self.page_tokens)
+
+    def scratch_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+        """The keys and values that a decoder needs within a step, even when it only embeds."""
+        return self.kv_cache(on).sequence_bytes(2 * step_tokens)
 
     def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
         fixed_gib = 0.6 + (0.5 if on.gpus > 1 else 0.2)
@@ -115,7 +136,7 @@ def _activation_bytes(on: Deployment, seqs: int, step_tokens: int, bytes_per_log
     """The forward pass and the sampler run in turn, so the peak is the greater of the two."""
     model, gpus, speculative = on.model, on.gpus or 1, on.spec.engine.speculative
     guesses = speculative.tokens if speculative else 0
-    sampler = seqs * model.vocab_size * (bytes_per_logit + 6 * guesses)
+    sampler = seqs * model.vocab_size * (bytes_per_logit + 6 * guesses) if model.task == "generate" else 0
     forward = 2 * step_tokens * (3 * model.intermediate_size // gpus + 4 * model.hidden_size)
     peak = max(sampler, forward, int(_ENCODER_BYTES) if model.parameters.encoder else 0)
     if experts := model.experts:
@@ -168,7 +189,7 @@ class _Bundled(EngineProfile):
         # A draft model is whole on the first GPU, and the fullest GPU sets the cache of all.
         return weights(on.model, on.gpus) + (weights(on.model.draft, 1) if on.model.draft else 0)
 
-    def cache(self, on: Deployment) -> Cache:
+    def kv_cache(self, on: Deployment) -> Cache:
         dtype = on.spec.engine.kv_cache_dtype or "auto"
 
         def token_bytes(model: ModelFacts, gpus: int) -> int:
@@ -213,8 +234,6 @@ class _Vllm(EngineProfile):
     """vLLM 0.32, or the release that the tag of `engine.image` names."""
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
-        if spec.hardware.cpu and not spec.engine.image:
-            return "run on hardware.cpu unless engine.image names a build for the CPU"
         if model.draft and model.draft.vocab_size != model.vocab_size:
             return f"use a draft model of {model.draft.vocab_size} tokens for one of {model.vocab_size}"
         return super().refusal(spec, model)
@@ -234,7 +253,7 @@ class _Vllm(EngineProfile):
         even = padded_vocabulary % gpus == 0 and model.intermediate_size % gpus == 0
         return even and super().can_split(model, gpus)
 
-    def cache(self, on: Deployment) -> Cache:
+    def kv_cache(self, on: Deployment) -> Cache:
         page_tokens = self.page_tokens if on.gpus else 128
         cache = gpu_cache(on.model, on.gpus or 1, kv_element_bytes(on.spec, on.model), page_tokens)
         # A recurrent state is kept once more for the prefix cache, and once for each guessed token.
@@ -289,6 +308,7 @@ BUNDLED: EngineProfile = _Bundled(
 )
 VLLM: EngineProfile = _Vllm(
     name="vllm",
+    tasks=("generate", "embed", "rerank"),
     architectures=None,
     file_formats=("safetensors", "pytorch"),
     checkpoint_quantizations=(
@@ -300,4 +320,3 @@ VLLM: EngineProfile = _Vllm(
     speculative_methods=("ngram", "draft"),
     host_bytes_per_gpu=8 * GIB,
 )
-PROFILES = (BUNDLED, VLLM)

@@ -6,15 +6,18 @@ from modelfleet.sizing.choices import valid_counts
 from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.memory import format_bytes
 from modelfleet.sizing.nodes import MEMORY, PRODUCT
-from modelfleet.sizing.profiles import PROFILES, EngineProfile
+from modelfleet.sizing.profiles import EngineProfile
 from modelfleet.sizing.replica import Replica
+from modelfleet.sizing.runtime_profiles import PROFILES
 from modelfleet.sizing.shape import Unplannable
 from modelfleet.sizing.supply import Supply
+from modelfleet.sizing.tasks import check_task
 
 _MOST_NAMED = 3
 
 
 def check_servable(spec: Spec, model: ModelFacts, profile: EngineProfile) -> None:
+    check_task(spec, model)
     if refusal := profile.refusal(spec, model):
         message = f"The {profile.name} runtime can't {refusal}. {_way_out(spec, model)}"
         raise Unplannable("ModelUnsupported", message)
@@ -24,6 +27,9 @@ def check_servable(spec: Spec, model: ModelFacts, profile: EngineProfile) -> Non
             "InvalidSpec",
             f"The checkpoint is already quantised ({packed.method}). Remove engine.quantization.",
         )
+    if (most := profile.most_seqs(model)) and (spec.engine.max_num_seqs or 0) > most:
+        message = f"engine.maxNumSeqs must be at most {most} for this model on the {profile.name} runtime."
+        raise Unplannable("InvalidSpec", message)
     gpus = spec.hardware.gpus_per_replica
     if gpus and not profile.can_split(model, gpus):
         counts = ", ".join(map(str, valid_counts(model, profile, max(8, gpus))))
@@ -38,10 +44,12 @@ def _way_out(spec: Spec, model: ModelFacts) -> str:
     on_gpus = spec.model_copy(update={"hardware": spec.hardware.model_copy(update={"cpu": None})})
     for variant, where in ((spec, ""), (on_gpus, ", with GPUs in place of hardware.cpu")):
         for other in PROFILES:
-            if not other.refusal(variant, model):
+            # A config alone describes a checkpoint, and not a GGUF file.
+            if (
+                not other.refusal(variant, model)
+                and (model.file_format or "safetensors") in other.file_formats
+            ):
                 return f"Use runtime: {other.name}{where}."
-    if model.file_format == "gguf":
-        return "No runtime here can; name the model's safetensors repository."
     if spec.engine.quantization and not any(
         spec.engine.quantization in each.quantizations for each in PROFILES
     ):

@@ -20,6 +20,8 @@ _SEQS_FOR_UNKNOWN_LENGTHS = 16
 _CPU_IDLE_REQUESTS = 8
 _CPU_POOL_SLACK = 1.25
 _TYPICAL_BATCH = 32
+_CPU_LEAST_INPUTS = 4
+_UNBOUNDED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,13 @@ class Replica:
 
     @cached_property
     def overhead_bytes(self) -> int:
-        return self.profile.overhead_bytes(self.on, self.seqs, self.step_tokens) + self.index_bytes
+        limits = self.on, self.seqs, self.step_tokens
+        scratch = 0 if self.generates else self.profile.scratch_bytes(*limits)
+        return self.profile.overhead_bytes(*limits) + scratch + self.index_bytes
+
+    @property
+    def generates(self) -> bool:
+        return self.on.model.task == "generate"
 
     @property
     def pool_bytes(self) -> int:
@@ -55,8 +63,9 @@ class Replica:
 
     @property
     def context_bytes(self) -> int:
-        """An engine won't start without room for one request of the full context."""
-        return self.cache.sequence_bytes(self.context, self.profile.tokens_in_flight(self.step_tokens))
+        """An engine won't start without room for one request of the full context, or for all its slots."""
+        one = self.cache.sequence_bytes(self.context, self.profile.tokens_in_flight(self.step_tokens))
+        return one if self.profile.paged else one * self.seqs
 
     @property
     def short_bytes(self) -> int:
@@ -68,13 +77,14 @@ class Replica:
 
     @property
     def held_by_memory(self) -> int:
-        return self.safe_pool_bytes // self.request_bytes
+        return self.safe_pool_bytes // self.request_bytes if self.generates else _UNBOUNDED
 
     @cached_property
     def roofline(self) -> Roofline | None:
         tokens = self.demand.prompt_tokens, self.demand.output_tokens
         sizes = self.on.gpus, self.weights_bytes, self.cache
-        return Roofline(self.on.model, self.speed, *sizes, *tokens) if self.speed else None
+        speed = self.speed and self.profile.speed(self.speed, self.on.gpus)
+        return Roofline(self.on.model, speed, *sizes, *tokens) if speed else None
 
     def _latencies(self) -> list[tuple[str, float, Callable[[int], float]]]:
         if not (roofline := self.roofline):
@@ -146,12 +156,14 @@ def fit_replica(on: Deployment, profile: EngineProfile, speed: Speed | None, bud
     """Plans each limit that the spec leaves out. The result may still be short of memory."""
     engine = on.spec.engine
     context = wanted_context(on.spec, on.model, profile.paged)
-    demand = read_demand(on.spec).within(context)
+    demand = read_demand(on.spec, on.model).within(context)
     weights, cache = profile.weights_bytes(on), profile.cache(on)
     seqs, index = engine.max_num_seqs or 1, profile.index_bytes(on, max(0, budget_bytes - weights))
     replica = Replica(on, profile, demand, speed, weights, cache, budget_bytes, context, seqs, 1, index)
     shortest = engine.max_model_len or min(context, max(demand.least_tokens, CONTEXT_STEP_TOKENS))
 
+    if not replica.generates:
+        return _without_cache(replica, shortest)
     step = engine.max_num_batched_tokens or _step_tokens(replica, shortest)
     planned = _with_limits(replica, step, shortest)
     if on.gpus and not engine.max_num_batched_tokens and step > _GPU_STEP_TOKENS[0]:
@@ -160,6 +172,28 @@ def fit_replica(on: Deployment, profile: EngineProfile, speed: Speed | None, bud
         if not leaner.short_bytes and leaner.replicas() < planned.replicas():
             return leaner
     return planned
+
+
+def _without_cache(replica: Replica, shortest: int) -> Replica:
+    """A step takes whole inputs, and a replica runs as many as fill one, so that the rest show as a queue."""
+    on, engine = replica.on, replica.on.spec.engine
+    usual_step, least_seqs = (
+        (_GPU_STEP_TOKENS[1], _TYPICAL_BATCH) if on.gpus else (_CPU_STEP_TOKENS[1], _CPU_LEAST_INPUTS)
+    )
+    most_seqs = replica.profile.most_seqs(on.model) or _GPU_SEQS[0]
+    for context, step in ((replica.context, usual_step), (replica.context, 0), (shortest, 0)):
+        step = engine.max_num_batched_tokens or max(step, context, engine.max_num_seqs or 0)
+        demand = replica.demand.within(context)
+        seqs = min(max(least_seqs, step // demand.prompt_tokens), most_seqs, step)
+        planned = replace(replica, context=context, demand=demand, step_tokens=step)
+        planned = replace(planned, seqs=engine.max_num_seqs or _fitting_inputs(planned, seqs))
+        if not planned.short_bytes:
+            break
+    return planned
+
+
+def _fitting_inputs(replica: Replica, most: int) -> int:
+    return replica.held_by_slo(largest(most, lambda seqs: not replace(replica, seqs=seqs).short_bytes)) or 1
 
 
 def _with_limits(replica: Replica, step: int, shortest: int) -> Replica:
@@ -215,6 +249,7 @@ def _seqs(replica: Replica) -> int:
     """As many as memory and the SLO allow, so that a burst uses the cache that is paid for."""
     on = replica.on
     most = _gpu_most_seqs(replica.demand) if on.gpus else _CPU_MOST_SEQS
+    most = min(most, replica.profile.most_seqs(on.model) or most)
     most = replica.held_by_slo(max(1, min(most, replica.step_tokens // _tokens_a_step(on))))
     # Requests of unknown length may well be short, and a paged engine copes if they are not.
     guessing = not replica.demand.tokens_given and replica.profile.paged and not replica.cache.state_bytes
@@ -234,6 +269,14 @@ def fit_cpu_replica(on: Deployment, profile: EngineProfile, speed: Speed) -> Rep
     if roomy.demand.volume_given:
         counts = range(1, roomy.holds + 1)
         requests = next(n for n in counts if replace(roomy, seqs=n).replicas() <= roomy.replicas())
+    if not (profile.paged and roomy.generates):
+        # Slots are taken whole, so there is no slack to share. A second keeps one stream from blocking all.
+        seqs = on.spec.engine.max_num_seqs or (
+            max(requests, min(2, roomy.seqs)) if roomy.generates else roomy.seqs
+        )
+        sized = replace(roomy, seqs=seqs)
+        taken = sized.weights_bytes + sized.overhead_bytes + sized.context_bytes
+        return replace(sized, budget_bytes=round_up(taken, MIB))
     pool = max(roomy.context_bytes, int(requests * roomy.request_bytes * _CPU_POOL_SLACK))
     # The overhead is that of the most sequences, or longer requests, being fewer, could need less memory.
     sized = replace(roomy, index_bytes=profile.index_bytes(on, pool + MIB))

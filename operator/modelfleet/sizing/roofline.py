@@ -20,6 +20,10 @@ class Speed:
     bytes_per_second: float
     flops: float
 
+    def shared_by(self, gpus: int) -> "Speed":
+        """Of GPUs that hold a model's layers between them, and so work in turn."""
+        return Speed(self.bytes_per_second / gpus, self.flops / gpus)
+
 
 def cpu_speed(cores: float, quantized: bool) -> Speed:
     """A server core with AVX2. A few cores use up a socket's bandwidth."""
@@ -62,7 +66,7 @@ class Roofline:
 
     def token_seconds(self, requests: int) -> float:
         """The mean gap between tokens. As others end, the prompts of their successors join the steps."""
-        return self.step_seconds(requests, (requests - 1) * self.prompt_tokens / self.output_tokens)
+        return self.step_seconds(requests, (requests - 1) * self.prompt_tokens / max(1, self.output_tokens))
 
     def first_token_seconds(self, requests: int) -> float:
         """A prompt's own prefill, after its mean wait behind others' (an M/D/1 queue)."""
@@ -71,10 +75,14 @@ class Roofline:
         return self.prefill_seconds + min(others, self.prefill_seconds * busy / (2 * (1 - busy)))
 
     def response_seconds(self, requests: int) -> float:
+        if not self.output_tokens:
+            return self.step_seconds(0, requests * self.prompt_tokens)
         return self.prefill_seconds + self.output_tokens * self.token_seconds(requests)
 
     def requests_per_second(self, requests: int) -> float:
         """A prompt comes whole, not spread over the steps, so little of it hides in their wait for memory."""
+        if not self.output_tokens:
+            return requests / self.response_seconds(requests)
         decode_seconds = self.step_seconds(requests, 0)
         stall_seconds = self.step_seconds(requests, self.prompt_tokens) - decode_seconds
         seconds = stall_seconds + self.output_tokens * decode_seconds / requests

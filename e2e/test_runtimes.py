@@ -1,0 +1,84 @@
+"""Real llama.cpp and real Ollama in pods, behind the gateway."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from e2e.other_runtimes import gguf_smollm, provide_image
+from e2e.service import PATIENCE_SECONDS, on_cpu
+
+pytestmark = pytest.mark.slow
+
+SIGNALS = {"llamacpp": ["queue", "running", "gateway"], "ollama": ["running", "gateway"]}
+# Ollama can't be told to ignore the end of a text, and this one has none.
+ENDLESS = "Count upwards: " + ", ".join(map(str, range(1, 30))) + ","
+
+
+def open_stream(service, tokens):
+    return service.openai.completions.create(
+        model=service.name, prompt=ENDLESS, max_tokens=tokens, temperature=0, stream=True
+    )
+
+
+def finish_reasons(stream):
+    return [choice.finish_reason for chunk in stream for choice in chunk.choices if choice.finish_reason]
+
+
+@contextmanager
+def load(service, clients):
+    ending, deadline = threading.Event(), time.monotonic() + PATIENCE_SECONDS
+
+    def client():
+        while not ending.is_set() and time.monotonic() < deadline:
+            assert finish_reasons(open_stream(service, 8)) == ["length"]
+
+    with ThreadPoolExecutor(clients) as threads:
+        running = [threads.submit(client) for _ in range(clients)]
+        try:
+            yield
+        finally:
+            ending.set()
+            for outcome in running:
+                outcome.result()
+
+
+@pytest.mark.parametrize("runtime", SIGNALS)
+def test_it_answers_scales_under_load_and_drains(cluster, service_named, runtime):
+    service = service_named(runtime).apply(
+        on_cpu(
+            model=gguf_smollm()[0],
+            runtime=runtime,
+            engine={"maxModelLen": 2048, "maxNumSeqs": 2, "image": provide_image(cluster, runtime)},
+            autoscaling={"minReplicas": 1, "maxReplicas": 2, "headroom": 0, "targetQueueLength": 2},
+        )
+    )
+    assert "Paris" in service.wait_until_it_answers().ask("What is the capital of France?")
+    assert service.openai.responses.create(
+        model=runtime, input="Say hello.", max_output_tokens=16
+    ).output_text
+    service.wait_for("its signals", lambda: service.status()["scaling"].get("signals") == SIGNALS[runtime])
+    assert service.status()["scaling"]["desiredReplicas"] == 1
+    started = time.monotonic()
+    finish_reasons(open_stream(service, 40))
+    long_tokens = min(1900, max(900, round(30 * 40 / (time.monotonic() - started))))
+
+    with load(service, clients=8):
+        service.wait_for_ready_replicas(2)
+    assert service.event_messages("QueueLength") + service.event_messages("RunningRequests")
+    service.change(autoscaling={"scaleDownDelay": "1s"})
+    service.wait_for("a replica to go", lambda: len(service.engine_pods()) == 1)
+    (pod,) = service.engine_pods()
+    containers = pod["status"]["initContainerStatuses"] + pod["status"]["containerStatuses"]
+    assert [container["restartCount"] for container in containers] == [0, 0, 0]
+
+    stream = open_stream(service, long_tokens)
+    next(stream)
+    service.change(replicas=0)
+    service.wait_for("the pod's removal", lambda: "deletionTimestamp" in service.engine_pods()[0]["metadata"])
+    removed_at = time.monotonic()
+    assert finish_reasons(stream) == ["length"]
+    assert time.monotonic() - removed_at > 5, "the stream must outlast the pause before SIGTERM"
+    service.wait_for("the drained pod to exit", lambda: not service.engine_pods())

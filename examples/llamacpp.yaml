@@ -1,0 +1,14 @@
+# A GGUF file from the hub on llama.cpp. The text after the colon picks the file.
+apiVersion: modelfleet.dev/v1alpha1
+kind: InferenceService
+metadata:
+  name: qwen-llamacpp
+spec:
+  model: Qwen/Qwen3-8B-GGUF:Q4_K_M
+  runtime: llamacpp
+  traffic:
+    concurrency: 8
+    promptTokens: 1000
+    outputTokens: 200
+  hardware:
+    gpus: [L4, A10G]

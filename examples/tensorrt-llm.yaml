@@ -1,0 +1,14 @@
+# Qwen3 on TensorRT-LLM. Its tool-call and reasoning parsers are chosen from the model.
+apiVersion: modelfleet.dev/v1alpha1
+kind: InferenceService
+metadata:
+  name: qwen-tensorrt-llm
+spec:
+  model: Qwen/Qwen3-8B
+  runtime: tensorrt-llm
+  traffic:
+    qps: 2
+    promptTokens: 1000
+    outputTokens: 200
+  hardware:
+    gpus: [L40S, H100]

@@ -1,0 +1,1 @@
+"""Programs that run beside an engine, from the operator's image."""

@@ -1,0 +1,130 @@
+"""SGLang's server. On SIGTERM it finishes its requests by itself."""
+
+from modelfleet.runtimes.base import (
+    FIXED_NAME,
+    FIXED_PORT,
+    PORT,
+    Launch,
+    MetricNames,
+    Probes,
+    Runtime,
+    each_of,
+    flags,
+)
+from modelfleet.sizing.runtime_profiles import SGLANG
+
+TOOL_PARSERS = {
+    "hermes": "hermes",
+    "qwen3-coder": "qwen3_coder",
+    "llama3": "llama3",
+    "llama4": "pythonic",
+    "mistral": "mistral",
+    "harmony": "gpt-oss",
+    "deepseek-v3": "deepseekv3",
+    "deepseek-v3.1": "deepseekv31",
+    "glm4.5": "glm",
+    "glm4.7": "glm47",
+    "kimi-k2": "kimi_k2",
+}
+REASONING_PARSERS = {
+    "qwen3": "qwen3",
+    "harmony": "gpt-oss",
+    "deepseek-r1": "deepseek-r1",
+    "deepseek-v3.1": "deepseek-v3",
+    "glm4.5": "glm45",
+}
+
+
+def _arguments(launch: Launch) -> list[str]:
+    shape, engine = launch.shape, launch.engine
+    values: dict[str, object] = {
+        "--model-path": launch.model_path,
+        "--served-model-name": launch.served_name,
+        "--host": "0.0.0.0",
+        "--port": PORT,
+        "--context-length": shape.max_model_len,
+        "--max-running-requests": shape.max_num_seqs,
+        # An encoder can't read an input in parts.
+        "--chunked-prefill-size": shape.max_num_batched_tokens if launch.generates else -1,
+        "--max-prefill-tokens": shape.max_num_batched_tokens,
+        "--tp-size": launch.deployment.gpus,
+        "--mem-fraction-static": _static_fraction(launch),
+        "--quantization": engine.quantization,
+        "--kv-cache-dtype": "fp8_e4m3" if engine.kv_cache_dtype == "fp8" else None,
+        "--disable-radix-cache": engine.prefix_caching is False or not launch.generates,
+        "--is-embedding": not launch.generates,
+        "--tool-call-parser": TOOL_PARSERS.get(launch.chat.tools or ""),
+        "--reasoning-parser": REASONING_PARSERS.get(launch.chat.reasoning or ""),
+        "--enable-metrics": True,
+    }
+    if speculative := engine.speculative:
+        # Its count includes the token that the guesses follow.
+        values |= {
+            "--speculative-algorithm": "NGRAM",
+            "--speculative-num-draft-tokens": speculative.tokens + 1,
+        }
+        if launch.draft_path:
+            values |= {
+                "--speculative-algorithm": "STANDALONE",
+                "--speculative-draft-model-path": launch.draft_path,
+                "--speculative-num-steps": speculative.tokens,
+                "--speculative-eagle-topk": 1,
+            }
+    return flags(values)
+
+
+def _static_fraction(launch: Launch) -> float:
+    """The share of the card for weights and KV cache: what the engine may take, less its overhead."""
+    shape = launch.shape
+    assert shape.gpu
+    assert shape.gpu.memory_bytes
+    overhead_bytes = SGLANG.overhead_bytes(
+        launch.deployment, shape.max_num_seqs, shape.max_num_batched_tokens
+    )
+    return round(shape.gpu.memory_utilization - overhead_bytes / shape.gpu.memory_bytes, 4)
+
+
+def _named(name: str) -> tuple[str, ...]:
+    return f"sglang:{name}", f"sglang_{name}"
+
+
+RUNTIME = Runtime(
+    name="sglang",
+    profile=SGLANG,
+    default_image=lambda _: "lmsysorg/sglang:v1.0.1",
+    command=("sglang", "serve"),
+    arguments=_arguments,
+    planned_flags=each_of(
+        {
+            "--model-path --model": "use model",
+            "--revision": "use revision",
+            "--served-model-name": FIXED_NAME,
+            "--host --port": FIXED_PORT,
+            "--context-length": "use engine.maxModelLen",
+            "--max-running-requests": "use engine.maxNumSeqs",
+            "--chunked-prefill-size --max-prefill-tokens": "use engine.maxNumBatchedTokens",
+            "--mem-fraction-static --max-total-tokens": "use engine.gpuMemoryUtilization",
+            "--tp-size --tensor-parallel-size --pp-size --pipeline-parallel-size --dp-size "
+            "--data-parallel-size --nnodes": "use hardware.gpusPerReplica",
+            "--quantization": "use engine.quantization",
+            "--kv-cache-dtype": "use engine.kvCacheDtype",
+            "--disable-radix-cache": "use engine.prefixCaching",
+            "--speculative-algorithm --speculative-draft-model-path --speculative-num-draft-tokens "
+            "--speculative-num-steps": "use engine.speculative",
+        }
+    ),
+    takes_abbreviations=True,
+    # Otherwise /health generates a token, and fails behind a long prompt.
+    environment=lambda _: {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0", "DO_NOT_TRACK": "1"},
+    probes=lambda _: Probes(started="/ready", ready="/ready"),
+    metrics=MetricNames(
+        waiting=_named("num_queue_reqs"),
+        running=_named("num_running_reqs"),
+        kv_utilization=_named("token_usage"),
+        cache_factors=(_named("max_total_num_tokens"),),
+        prompt_tokens=_named("prompt_tokens_total"),
+        cached_tokens=_named("cached_tokens_total"),
+        generated_tokens=_named("generation_tokens_total"),
+        repeated_by=("tp_rank", "pp_rank", "moe_ep_rank", "priority"),
+    ),
+)

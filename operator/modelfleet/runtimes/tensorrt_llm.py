@@ -1,0 +1,115 @@
+"""TensorRT-LLM's server, on its PyTorch backend. On SIGTERM it finishes its requests by itself."""
+
+from modelfleet.api.base import Json
+from modelfleet.runtimes.base import (
+    CONFIG_FILE,
+    FIXED_NAME,
+    FIXED_PORT,
+    PORT,
+    Launch,
+    MetricNames,
+    Probes,
+    Runtime,
+    each_of,
+    flags,
+)
+from modelfleet.sizing.runtime_profiles import TENSORRT_LLM
+
+# It knows gpt-oss by the model's type, and has no parser for Llama's or Mistral's calls.
+_TOOL_PARSERS = {
+    "hermes": "qwen3",
+    "qwen3-coder": "qwen3_coder",
+    "deepseek-v3": "deepseek_v3",
+    "deepseek-v3.1": "deepseek_v31",
+    "glm4.5": "glm4",
+    "glm4.7": "glm47",
+    "kimi-k2": "kimi_k2",
+}
+_REASONING_PARSERS = {"qwen3": "qwen3", "glm4.5": "qwen3", "deepseek-r1": "deepseek-r1"}
+_LARGEST_FRACTION = 0.99
+
+
+def _arguments(launch: Launch) -> list[str]:
+    shape = launch.shape
+    values = {
+        "--served_model_name": launch.served_name,
+        "--host": "0.0.0.0",
+        "--port": PORT,
+        "--max_seq_len": shape.max_model_len,
+        "--max_batch_size": shape.max_num_seqs,
+        "--max_num_tokens": shape.max_num_batched_tokens,
+        # Without it, a prompt longer than one step is refused.
+        "--enable_chunked_prefill": True,
+        "--tp_size": launch.deployment.gpus,
+        "--kv_cache_free_gpu_memory_fraction": _free_fraction(launch),
+        "--kv_cache_dtype": launch.engine.kv_cache_dtype,
+        "--tool_parser": _TOOL_PARSERS.get(launch.chat.tools or ""),
+        "--reasoning_parser": _REASONING_PARSERS.get(launch.chat.reasoning or ""),
+        "--config": CONFIG_FILE,
+    }
+    return [launch.model_path, *flags(values)]
+
+
+def _free_fraction(launch: Launch) -> float:
+    """The KV cache's share of what the weights and the overhead leave of the card."""
+    gpu, pool_bytes = launch.shape.gpu, launch.shape.kv_cache_bytes
+    assert gpu
+    assert gpu.memory_bytes
+    unused_bytes = gpu.memory_bytes * (1 - gpu.memory_utilization)
+    return round(min(_LARGEST_FRACTION, pool_bytes / (pool_bytes + unused_bytes)), 4)
+
+
+def _config(launch: Launch) -> Json:
+    config: Json = {"return_perf_metrics": True, "enable_iter_perf_stats": True}
+    if launch.engine.prefix_caching is not None:
+        config["kv_cache_config"] = {"enable_block_reuse": launch.engine.prefix_caching}
+    if speculative := launch.engine.speculative:
+        method = {"decoding_type": "NGram"}
+        if launch.draft_path:
+            method = {"decoding_type": "DraftTarget", "speculative_model": launch.draft_path}
+        config["speculative_config"] = {**method, "max_draft_len": speculative.tokens}
+        config["disable_overlap_scheduler"] = True
+    return config
+
+
+RUNTIME = Runtime(
+    name="tensorrt-llm",
+    profile=TENSORRT_LLM,
+    default_image=lambda _: "nvcr.io/nvidia/tensorrt-llm/release:1.4.0rc4",
+    command=("trtllm-serve", "serve"),
+    arguments=_arguments,
+    config=_config,
+    # Those with no dashes are the keys of `--set`.
+    planned_flags=each_of(
+        {
+            "model": "use model",
+            "--hf_revision --revision": "use revision",
+            "--served_model_name": FIXED_NAME,
+            "--host --port --grpc": FIXED_PORT,
+            "--max_seq_len max_seq_len": "use engine.maxModelLen",
+            "--max_batch_size max_batch_size": "use engine.maxNumSeqs",
+            "--max_num_tokens max_num_tokens": "use engine.maxNumBatchedTokens",
+            "--kv_cache_free_gpu_memory_fraction --free_gpu_memory_fraction kv_cache_config.max_tokens "
+            "kv_cache_config.free_gpu_memory_fraction": "use engine.gpuMemoryUtilization",
+            "--tp_size --tensor_parallel_size --pp_size --pipeline_parallel_size --cp_size "
+            "--context_parallel_size": "use hardware.gpusPerReplica",
+            "tensor_parallel_size pipeline_parallel_size": "use hardware.gpusPerReplica",
+            "--kv_cache_dtype kv_cache_config.dtype": "use engine.kvCacheDtype",
+            "kv_cache_config.enable_block_reuse": "use engine.prefixCaching",
+            "speculative_config": "use engine.speculative",
+            "--config --extra_llm_api_options": "the operator writes that file, so use --set key=value",
+        }
+    ),
+    environment=lambda _: {"TRTLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"},
+    # It exports no gauge until it has taken a step, which this route makes it do with a chat request.
+    probes=lambda launch: Probes(started="/health_generate") if launch.facts.chat else Probes(),
+    metrics_path="/prometheus/metrics",
+    metrics=MetricNames(
+        waiting=("trtllm_num_requests_waiting",),
+        running=("trtllm_num_requests_running",),
+        kv_utilization=("trtllm_kv_cache_utilization",),
+        cache_factors=(("trtllm_kv_cache_max_blocks",), ("trtllm_kv_cache_tokens_per_block",)),
+        prompt_tokens=("trtllm_prompt_tokens_total",),
+        generated_tokens=("trtllm_generation_tokens_total",),
+    ),
+)

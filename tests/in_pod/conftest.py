@@ -1,0 +1,3 @@
+from tests.inspection.conftest import hub
+
+__all__ = ["hub"]

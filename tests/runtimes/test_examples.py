@@ -1,0 +1,89 @@
+"""Every example, planned from a config of its model's sizes and put to a real API server."""
+
+import json
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from e2e.cluster.availability import fail_or_skip_if_unavailable
+from e2e.cluster.control_plane import control_plane
+from e2e.cluster.host import REPOSITORY
+from modelfleet.api.crd import definition
+from modelfleet.cli.main import app
+from modelfleet.runtimes.registry import RUNTIMES
+from tests.runtimes.rendering import MINILM, QWEN_8B
+from tests.sizing.cases import AWQ, LLAMA_8B, LLAMA_70B, QWEN_32B, SMOLLM
+
+EXAMPLES = sorted((REPOSITORY / "examples").glob("*.yaml"))
+VALUES = REPOSITORY / "charts/modelfleet/values.yaml"
+FP8 = {"quantization_config": {"quant_method": "fp8"}}
+CONFIGS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": SMOLLM,
+    "Qwen/Qwen3-32B-AWQ": QWEN_32B | AWQ,
+    "Qwen/Qwen3-8B": QWEN_8B,
+    "Qwen/Qwen3-8B-GGUF:Q4_K_M": QWEN_8B,
+    "RedHatAI/Llama-3.3-70B-Instruct-FP8-dynamic": LLAMA_70B | FP8,
+    "meta-llama/Llama-3.1-8B-Instruct": LLAMA_8B,
+    "sentence-transformers/all-MiniLM-L6-v2": MINILM,
+}
+
+
+def modelfleet(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.fixture
+def offline(tmp_path):
+    def run(command, example, *options):
+        config = tmp_path / "config.json"
+        config.write_text(json.dumps(CONFIGS[yaml.safe_load(example.read_text())["spec"]["model"]]))
+        return modelfleet(command, example, "--model-config", config, "--values", VALUES, *options)
+
+    return run
+
+
+def test_the_examples_plan_and_cover_every_runtime(offline):
+    plans = {example.stem: json.loads(offline("plan", example, "-o", "json")) for example in EXAMPLES}
+    assert {plan["runtime"] for plan in plans.values()} == RUNTIMES.keys()
+    assert plans["llama-70b"]["gpusPerReplica"] == 2
+    assert [plan["warnings"] for plan in plans.values() if plan["warnings"]] == []
+
+
+def test_images_lists_every_image_of_every_pod(offline):
+    listed = set(modelfleet("images", "--values", VALUES).split())
+    assert listed == set(modelfleet("images").split()), "the chart and the defaults name the same images"
+    for example in EXAMPLES:
+        (deployment,) = (
+            c for c in yaml.safe_load_all(offline("render", example)) if c["kind"] == "Deployment"
+        )
+        pod = deployment["spec"]["template"]["spec"]
+        used = {container["image"] for container in pod["initContainers"] + pod["containers"]}
+        assert used == set(modelfleet("images", example).split())
+        assert used <= listed
+
+
+def test_the_api_server_takes_the_examples_and_their_pods_at_the_restricted_level(offline, tmp_path):
+    children = [child for example in EXAMPLES for child in yaml.safe_load_all(offline("render", example))]
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
+        | {"metadata": template["metadata"] | {"name": child["metadata"]["name"]}}
+        for child in children
+        if (template := child.get("spec", {}).get("template"))
+    ]
+    (tmp_path / "cluster").mkdir()
+    with fail_or_skip_if_unavailable(), control_plane(tmp_path / "cluster") as cluster:
+        cluster.apply(
+            definition(), {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}
+        )
+        cluster.kubectl("label", "namespace/default", "pod-security.kubernetes.io/enforce=restricted")
+        cluster.kubectl("wait", "--for=condition=Established", "crd/inferenceservices.modelfleet.dev")
+        files = [f"--filename={example}" for example in EXAMPLES]
+        everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": children + pods})
+        result = cluster.kubectl(
+            "apply", "--dry-run=server", *files, "--filename=-", stdin=everything, check=False
+        )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert len(result.stdout.splitlines()) == len(EXAMPLES) + len(children) + len(pods)
