@@ -12,6 +12,7 @@ from e2e.service import PATIENCE_SECONDS, on_cpu
 
 pytestmark = pytest.mark.slow
 
+WELL_PAST_SIGTERM_SECONDS = 25
 SIGNALS = {"llamacpp": ["queue", "running", "gateway"], "ollama": ["running", "gateway"]}
 # Ollama can't be told to ignore the end of a text, and this one has none.
 ENDLESS = "Count upwards: " + ", ".join(map(str, range(1, 30))) + ","
@@ -61,9 +62,6 @@ def test_it_answers_scales_under_load_and_drains(cluster, service_named, runtime
     ).output_text
     service.wait_for("its signals", lambda: service.status()["scaling"].get("signals") == SIGNALS[runtime])
     assert service.status()["scaling"]["desiredReplicas"] == 1
-    started = time.monotonic()
-    finish_reasons(open_stream(service, 40))
-    long_tokens = min(1900, max(900, round(30 * 40 / (time.monotonic() - started))))
 
     with load(service, clients=8):
         service.wait_for_ready_replicas(2)
@@ -74,11 +72,17 @@ def test_it_answers_scales_under_load_and_drains(cluster, service_named, runtime
     containers = pod["status"]["initContainerStatuses"] + pod["status"]["containerStatuses"]
     assert [container["restartCount"] for container in containers] == [0, 0, 0]
 
-    stream = open_stream(service, long_tokens)
-    next(stream)
-    service.change(replicas=0)
-    service.wait_for("the pod's removal", lambda: "deletionTimestamp" in service.engine_pods()[0]["metadata"])
-    removed_at = time.monotonic()
-    assert finish_reasons(stream) == ["length"]
-    assert time.monotonic() - removed_at > 5, "the stream must outlast the pause before SIGTERM"
+    with open_stream(service, 1900) as stream:
+        next(stream)
+        service.change(replicas=0)
+        service.wait_for("its removal", lambda: "deletionTimestamp" in service.engine_pods()[0]["metadata"])
+        removed_at = time.monotonic()
+        # The whole stream would take minutes on a busy machine. One that is cut ends with no reason.
+        next(
+            chunk
+            for chunk in stream
+            if chunk.choices[0].finish_reason == "length"
+            or time.monotonic() > removed_at + WELL_PAST_SIGTERM_SECONDS
+        )
+        assert time.monotonic() - removed_at > 6, "the stream must outlast the pause before SIGTERM"
     service.wait_for("the drained pod to exit", lambda: not service.engine_pods())

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 from urllib.request import urlopen
 
 import gguf
@@ -42,7 +41,9 @@ def load(tmp_path_factory):
 
     def load(template, file=smollm):
         model = json.loads(pod(template).containers["attendant"]["args"][-1].removeprefix("--ollama="))
-        Ollama(url, **model | {"file": Path(file), "blobs": home / "blobs"}).load()
+        before = file.stat().st_mtime_ns
+        Ollama(url, **model | {"file": file, "blobs": home / "blobs"}).load()
+        assert file.stat().st_mtime_ns == before, "in a pod, the file is read-only"
         return url
 
     local = {"HOME": str(home), "OLLAMA_MODELS": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}"}

@@ -32,10 +32,17 @@ class Attendant(ThreadingHTTPServer):
         while True:
             with self._draining, suppress(*_NO_ANSWER):
                 if not self._engine.is_loaded():
-                    self._is_loading = True
-                    self._engine.load()
+                    self._load()
                 self._is_loading = False
             time.sleep(_WATCH_SECONDS)
+
+    def _load(self) -> None:
+        self._is_loading = True
+        try:
+            self._engine.load()
+        except _NO_ANSWER as error:
+            print(f"The model was not loaded, and will be tried again: {error}", flush=True)
+            raise
 
     def is_ready(self) -> bool:
         try:

@@ -11,6 +11,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 _ANSWER_SECONDS = 30
 _LOAD_SECONDS = 3600
+_HEADER_MEBIBYTES = 64  # The inspection refuses a longer header.
 _LLAMACPP_REQUESTS = re.compile(r"^llamacpp:requests_(?:processing|deferred) (\S+)$", re.MULTILINE)
 
 
@@ -56,17 +57,10 @@ class Ollama:
     """Its template, or its renderer and parser. Empty to have Ollama find one; None if it needs none."""
 
     def load(self) -> None:
-        # Ollama takes a blob's name on trust, so the weights are neither copied nor read twice.
-        digest = hashlib.sha256(bytes(self.file)).hexdigest()
-        self.blobs.mkdir(parents=True, exist_ok=True)
-        if not (link := self.blobs / f"sha256-{digest}").is_symlink():
-            link.symlink_to(self.file)
+        digest = hashlib.sha256(f"{self.file} {self.chat}".encode()).hexdigest()
         try:
-            files = {"model.gguf": f"sha256:{digest}"}
-            self._ask("create", files=files, parameters=self.parameters, **(self.chat or {}))
-            # It would send each conversation as bare text, and the answers would be nonsense.
-            if self.chat == {} and json.loads(self._ask("show")).get("template") in (None, "{{ .Prompt }}"):
-                raise Unservable("Ollama has no prompt template for this model. Use runtime: llamacpp.")
+            if not (self.blobs / f"sha256-{digest}").is_symlink():
+                self._create(digest)
             self._ask("embed" if self.embeds else "generate")
         except HTTPError as error:
             raise Unservable(
@@ -76,6 +70,27 @@ class Ollama:
             raise Unservable(
                 "Ollama found no GPU, and loaded the model on the CPU. Check the driver and the image."
             )
+
+    def _create(self, digest: str) -> None:
+        """Ollama takes a blob's name on trust, so the weights are neither copied nor read twice.
+
+        It sets the blob's times, which a read-only volume forbids. So it is shown a sparse copy of the
+        header, and a link to the weights then takes that copy's place.
+        """
+        blob, link = self.blobs / f"sha256-{digest}", self.blobs / "link"
+        self.blobs.mkdir(parents=True, exist_ok=True)
+        with self.file.open("rb") as weights, blob.open("wb") as copy:
+            for _ in range(_HEADER_MEBIBYTES):
+                copy.write(weights.read(1 << 20))
+            copy.truncate(self.file.stat().st_size)
+        files = {"model.gguf": f"sha256:{digest}"}
+        self._ask("create", files=files, parameters=self.parameters, **(self.chat or {}))
+        # It would send each conversation as bare text, and the answers would be nonsense.
+        if self.chat == {} and json.loads(self._ask("show")).get("template") in (None, "{{ .Prompt }}"):
+            raise Unservable("Ollama has no prompt template for this model. Use runtime: llamacpp.")
+        link.unlink(missing_ok=True)
+        link.symlink_to(self.file)
+        link.replace(blob)
 
     def is_loaded(self) -> bool:
         return bool(self._loaded())
