@@ -82,7 +82,11 @@ def _memory(plan: Plan) -> Iterator[str]:
         _Part("weights", plan.weights_bytes, "█", "blue"),
         _Part("overhead", plan.overhead_bytes, "▓", "magenta", "activations and the runtime"),
     ]
-    if not plan.short_bytes:
+    if not plan.kv_bytes_per_token and not plan.request_bytes:
+        if plan.gpu and not plan.short_bytes:
+            spare_bytes = usable - plan.weights_bytes - plan.overhead_bytes
+            parts.append(_Part("spare", spare_bytes, "░", "green", "the model keeps no KV cache"))
+    elif not plan.short_bytes:
         held = f"{plan.kv_cache_tokens:,} tokens; {token}"
         request = f", {format_bytes(plan.request_bytes)} a request" if plan.request_bytes else ""
         parts.append(_Part("KV cache", plan.kv_cache_bytes, "░", "green", held + request))

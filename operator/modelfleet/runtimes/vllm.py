@@ -4,6 +4,7 @@ import math
 
 from modelfleet.runtimes.base import FIXED_PORT, Launch, Runtime, each_of, flags
 from modelfleet.runtimes.vllm_dialect import METRICS, PLANNED_FLAGS, shared_arguments
+from modelfleet.sizing.memory import MIB
 from modelfleet.sizing.profiles import VLLM
 
 TOOL_PARSERS = {
@@ -29,13 +30,19 @@ REASONING_PARSERS = {
 
 
 def _arguments(launch: Launch) -> list[str]:
-    tool_parser = TOOL_PARSERS.get(launch.chat.tools or "")
-    own = {
+    shape, tool_parser = launch.shape, TOOL_PARSERS.get(launch.chat.tools or "")
+    own: dict[str, object] = {
         "--runner": None if launch.generates else "pooling",
         "--enable-auto-tool-choice": tool_parser is not None,
         "--tool-call-parser": tool_parser,
         "--reasoning-parser": REASONING_PARSERS.get(launch.chat.reasoning or ""),
     }
+    if not (launch.generates or shape.gpu):
+        # Left alone, it would take most of the node's memory for a cache.
+        scratch_bytes = VLLM.scratch_bytes(
+            launch.deployment, shape.max_num_seqs, shape.max_num_batched_tokens
+        )
+        own["--kv-cache-memory-bytes"] = max(MIB, scratch_bytes)
     return shared_arguments(launch) + flags(own)
 
 
