@@ -83,7 +83,15 @@ def _engine_update(serving: Serving, settings: Settings) -> Update | None:
     is_settled = newest is serving.active and has_run and not serving.step.is_rolling
     if newest.data.image != chart_image(newest.data, settings):
         return Update.DUE if is_settled or newest.data.is_engine_update else None
-    return Update.UNDER_WAY if newest.data.is_engine_update and not is_settled else None
+    is_under_way = newest.data.is_engine_update and not is_settled
+    return Update.UNDER_WAY if is_under_way and (newest.undone or not _is_parked(serving)) else None
+
+
+def _is_parked(serving: Serving) -> bool:
+    """Whether the new revision waits for a chance to start, which says nothing of its image."""
+    if serving.trial:
+        return serving.trial.trouble.reason in ("GateNeedsRoom", "GateNeedsReplica")
+    return bool(serving.trouble and serving.trouble.lacks_room and serving.trouble.is_fatal)
 
 
 def _name_conflict(seen: Seen) -> Target:

@@ -12,6 +12,8 @@ from modelfleet.manifests.names import REVISION_LABEL
 from modelfleet.rollout.revision import StoredRevision
 from modelfleet.scaling.history import History
 
+_LATE_STOP_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -84,8 +86,9 @@ class Seen:
 
     @property
     def is_making_room(self) -> bool:
-        """Whether a stopping pod is about to give its room back."""
-        return any("deletionTimestamp" in pod["metadata"] for pod in self.pods)
+        """Whether a stopping pod is about to give its room back. One on a lost node never does."""
+        deadlines = filter(None, (pod["metadata"].get("deletionTimestamp") for pod in self.pods))
+        return any(self.seconds_since(deadline) < _LATE_STOP_SECONDS for deadline in deadlines)
 
     def ready_replicas(self, revision: str) -> int:
         return int(self.deployments.get(revision, {}).get("status", {}).get("readyReplicas", 0))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from modelfleet.api.spec import Spec
 from modelfleet.controller.seen import Seen
-from modelfleet.controller.target import sizing_for_traffic
+from modelfleet.controller.target import sizing_for_traffic, waits_for_room
 from modelfleet.controller.trial import Trial, follow_trial
 from modelfleet.controller.trouble import Trouble, revision_trouble
 from modelfleet.manifests.children import IN_PLACE_ANNOTATION
@@ -80,8 +80,7 @@ def _judged(
     gate = spec.quality_gate if fallback else None
     newest = replace(newest, on_trial=gate is not None)
     trouble = revision_trouble(seen, newest.name)
-    waits_for_room = gate is not None or spec.rollout.strategy == "SurgeOnly"
-    if fallback and trouble and trouble.is_fatal and not (trouble.lacks_room and waits_for_room):
+    if fallback and trouble and trouble.is_fatal and not (trouble.lacks_room and waits_for_room(spec)):
         return replace(newest, undone=f"It never became ready. {trouble.message}"), None
     if not gate or not fallback:
         return newest, None
@@ -117,6 +116,7 @@ def _fleet(seen: Seen, revision: StoredRevision) -> Fleet:
     return replace(
         fleet,
         lacks_room=bool(trouble and trouble.lacks_room) and not seen.is_making_room,
+        is_overdue=bool(trouble and trouble.is_overdue),
         replicas=deployment["spec"]["replicas"],
         ready=seen.ready_replicas(revision.name),
         scheduled=sum("nodeName" in pod["spec"] for pod in seen.pods_of(revision.name)),

@@ -1,5 +1,6 @@
 """Finds the revision that a spec asks for: a stored one, a new one, or why there is none yet."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from modelfleet.api.base import Json
@@ -69,6 +70,11 @@ def sizing_for_traffic(revision: Revision, spec: Spec, settings: Settings) -> Si
     return size_on_shape(asked, revision.facts, profile, revision.shape, settings)
 
 
+def waits_for_room(spec: Spec) -> bool:
+    """Whether a rollout that finds none waits, where another would be undone."""
+    return spec.quality_gate is not None or spec.rollout.strategy == "SurgeOnly"
+
+
 def _stored_revisions_for(seen: Seen, spec: Spec, settings: Settings) -> list[StoredRevision]:
     """Best first: planned for this very traffic, then the newest."""
     candidates = [r for r in seen.revisions_in_use if r.data.has_pod_settings_of(spec, seen.refresh)]
@@ -107,10 +113,15 @@ def _on_next_card(
     trouble = revision_trouble(seen, stored.name)
     if not trouble or trouble.reason != "Unschedulable" or not trouble.is_fatal:
         return None
-    try:
-        return _planned(seen, spec, stored.data.facts, settings, (*stored.data.cards_tried, gpu.name))
-    except Unplannable:
-        return None
+    rounds = [(*stored.data.cards_tried, gpu.name)]
+    if trouble.lacks_room and waits_for_room(spec) and any(r.was_ready for r in seen.revisions):
+        rounds.append(())  # Room may come on any card, so it goes round them again.
+    for cards_tried in rounds:
+        with suppress(Unplannable):
+            planned = _planned(seen, spec, stored.data.facts, settings, cards_tried)
+            if planned.data.plan.gpu != gpu.name:
+                return planned
+    return None
 
 
 def _on_chart_image(seen: Seen, candidates: list[StoredRevision], settings: Settings) -> StoredRevision:

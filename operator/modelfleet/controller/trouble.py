@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from modelfleet.api.base import Json
 from modelfleet.controller.seen import Seen, condition_of, true_condition
+from modelfleet.manifests.children import IN_PLACE_ANNOTATION
 from modelfleet.manifests.model_access import DOWNLOAD_CONTAINER
+from modelfleet.manifests.names import REVISION_LABEL
 
 PATIENCE_SECONDS = 600
 """Time enough for a node autoscaler to bring a GPU node, or for a registry to come back."""
@@ -36,6 +38,8 @@ class Trouble:
     is_fatal: bool = False
     """Whether a revision that has never been ready should be given up for it."""
     lacks_room: bool = False
+    is_overdue: bool = False
+    """Whether the wait for a place has outlasted our patience."""
 
 
 def revision_trouble(seen: Seen, revision: str) -> Trouble | None:
@@ -44,8 +48,10 @@ def revision_trouble(seen: Seen, revision: str) -> Trouble | None:
     troubles = [trouble for pod in pods if (trouble := pod_trouble(seen, pod))]
     if refusal := _refusal(seen, revision):
         troubles.append(refusal)
-    if any("nodeName" in pod["spec"] for pod in pods):
-        # The pods that found room may yet prove the revision.
+    if evictions := _evictions(seen, revision):
+        troubles.append(evictions)
+    if any("nodeName" in pod["spec"] for pod in pods) or _awaits_old_pods(seen, revision):
+        # The pods that found room, or soon will, may yet prove the revision.
         placing = ("Unschedulable", "PodsRefused")
         troubles = [replace(t, is_fatal=False) if t.reason in placing else t for t in troubles]
     return max(troubles, key=lambda t: (t.is_fatal, t.is_stalled, t.reason != "Downloading"), default=None)
@@ -73,7 +79,9 @@ def pod_trouble(seen: Seen, pod: Json) -> Trouble | None:
     if scheduled.get("reason") == "Unschedulable":
         cause = scheduled.get("message", "").partition(" preemption:")[0]
         message = f"No node takes pod {name}: {cause}"
-        return Trouble("Unschedulable", message, overdue, overdue, lacks_room="Insufficient " in cause)
+        return Trouble(
+            "Unschedulable", message, overdue, overdue, "Insufficient " in cause, is_overdue=overdue
+        )
     containers = (status.get("initContainerStatuses") or []) + (status.get("containerStatuses") or [])
     for container in containers:
         if trouble := _container_trouble(name, container, readiness, overdue):
@@ -91,6 +99,35 @@ def log_tail(ended: Json) -> str:
     return "\n".join(lines[-_LOG_LINES:])[-_LOG_CHARACTERS:]
 
 
+def _awaits_old_pods(seen: Seen, revision: str) -> bool:
+    """The replica that gave way may take its whole grace period, on top of the usual wait for a node."""
+    if not (deployment := seen.deployments.get(revision)):
+        return False
+    if IN_PLACE_ANNOTATION not in deployment["metadata"].get("annotations", {}):
+        return seen.is_making_room
+    grace_seconds = deployment["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+    age_seconds = seen.seconds_since(deployment["metadata"]["creationTimestamp"])
+    return seen.is_making_room or age_seconds < PATIENCE_SECONDS + grace_seconds
+
+
+def _evictions(seen: Seen, revision: str) -> Trouble | None:
+    """Each is replaced by a pod with fresh clocks. They linger, so only an unproven revision's count."""
+    if any(r.name == revision and r.was_ready for r in seen.revisions) or seen.ready_pods_of(revision):
+        return None
+    ended = [
+        pod
+        for pod in seen.pods
+        if pod["metadata"]["labels"].get(REVISION_LABEL) == revision
+        and pod.get("status", {}).get("reason") in ("Evicted", "UnexpectedAdmissionError")
+    ]
+    if not ended:
+        return None
+    last = max(ended, key=lambda pod: pod["metadata"]["creationTimestamp"])
+    message = f"Its node turned out pod {last['metadata']['name']}: {last['status'].get('message', '')}"
+    is_fatal = len(ended) >= _FATAL_RESTARTS
+    return Trouble("PodEvicted", message, is_stalled=is_fatal, is_fatal=is_fatal)
+
+
 def _refusal(seen: Seen, revision: str) -> Trouble | None:
     if not (refusal := true_condition(seen.deployments.get(revision, {}), "ReplicaFailure")):
         return None
@@ -98,7 +135,9 @@ def _refusal(seen: Seen, revision: str) -> Trouble | None:
     cause = refusal.get("message", "").rpartition("is forbidden: ")[2]
     overdue = seen.seconds_since(refusal["lastTransitionTime"]) > PATIENCE_SECONDS
     message = f"The API server refuses the pods: {cause}"
-    return Trouble("PodsRefused", message, is_fatal=overdue, lacks_room="exceeded quota" in cause)
+    return Trouble(
+        "PodsRefused", message, is_fatal=overdue, lacks_room="exceeded quota" in cause, is_overdue=overdue
+    )
 
 
 def _container_trouble(pod: str, container: Json, readiness: Json, overdue: bool) -> Trouble | None:

@@ -90,10 +90,12 @@ def serving_writes(seen: Seen, serving: Serving) -> list[Write]:
 
     # A Deployment whose revision someone deleted cannot be stepped down, so it waits for its successor.
     is_replaced = seen.ready_replicas(serving.active.name) >= serving.scale.replicas
+    # The API server may yet refuse the successor.
+    has_successor = serving.active.name in seen.deployments
     unwanted = [
         live
         for name, live in seen.deployments.items()
-        if name not in serving.step.replicas and (name in by_name or is_replaced)
+        if has_successor and name not in serving.step.replicas and (name in by_name or is_replaced)
     ]
     last_good = next((r.name for r in serving.revisions if r.was_ready), None)
     in_use = {*seen.deployments, *serving.step.replicas, last_good}

@@ -8,7 +8,7 @@ from modelfleet.manifests.engine_pod import engine_template
 from modelfleet.manifests.guards import disruption_budget, network_policy
 from modelfleet.rollout.revision import Revision, StoredRevision
 from modelfleet.runtimes.base import PORT
-from modelfleet.runtimes.registry import RUNTIMES, runtime_for
+from modelfleet.runtimes.registry import RUNTIMES
 from modelfleet.scaling.replicas import first_replicas
 from modelfleet.settings import Settings
 from modelfleet.sizing.facts import ModelFacts
@@ -23,6 +23,7 @@ IN_PLACE_ANNOTATION = f"{GROUP}/in-place-of"
 def new_revision(
     owner: Owner, spec: Spec, refresh: str, facts: ModelFacts, sizing: Sizing, settings: Settings, number: int
 ) -> StoredRevision:
+    runtime = RUNTIMES[sizing.plan.runtime]  # The chart's default may have changed since the plan.
     data = Revision(
         spec=spec.model_dump(mode="json", by_alias=True, exclude_defaults=True),
         refresh=refresh,
@@ -30,7 +31,7 @@ def new_revision(
         shape=sizing.shape,
         plan=sizing.plan,
         mean_replicas=sizing.mean_replicas,
-        template=engine_template(owner, spec, facts, sizing.shape, runtime_for(spec, settings), settings),
+        template=engine_template(owner, spec, facts, sizing.shape, runtime, settings),
     )
     suffix = names.digest([owner.name, owner.uid, number])
     return StoredRevision(names.child_name(owner.name, suffix), number, data)

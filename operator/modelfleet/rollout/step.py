@@ -21,8 +21,10 @@ class Fleet:
     scheduled: int = 0
     lacks_room: bool = False
     """Whether a pod waits for GPUs, CPU, memory or quota."""
+    is_overdue: bool = False
+    """Whether it has waited for so long that no room is on its way."""
     in_place_of: int | None = None
-    """The replicas that the cluster had room for when this revision began to replace in place."""
+    """The GPUs (on the CPU, the replicas) that the service held when it began to replace in place."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,12 @@ def next_step(desired: int, wanted: Fleet, older: Sequence[Fleet], may_stop_firs
     rivals = [fleet for fleet in older if _card(fleet) == _card(wanted)]
     in_place_of = wanted.in_place_of if may_stop_first and rivals else None
     if in_place_of is None and may_stop_first and _needs_room_of(rivals, wanted):
-        in_place_of = wanted.ready + sum(fleet.scheduled for fleet in older)
+        in_place_of = _held(wanted, *rivals)
 
-    if in_place_of is None:
-        kept = _old_replicas_for(desired - wanted.ready, wanted, older)
-    else:
-        given_up = math.ceil(_gpus(wanted) / min(_gpus(fleet) for fleet in rivals))
-        kept = min(desired, in_place_of) - wanted.ready - given_up
+    kept = _old_replicas_for(desired - wanted.ready, wanted, older)
+    if in_place_of is not None:
+        left = max(0, in_place_of - (wanted.ready + 1) * _gpus(wanted)) // max(map(_gpus, rivals))
+        kept = min(kept, left + sum(fleet.ready for fleet in older if fleet not in rivals))
     if kept <= 0 and (wanted.ready or not desired):
         return Step({wanted.name: desired})
 
@@ -65,8 +66,13 @@ def trial_step(desired: int, candidate: Fleet, baseline: Fleet, may_stop_first: 
     in_place_of = candidate.in_place_of if may_stop_first else None
     can_spare = may_stop_first and baseline.ready > given_up and _card(candidate) == _card(baseline)
     if in_place_of is None and can_spare and candidate.lacks_room:
-        in_place_of = baseline.scheduled
-    kept = desired if in_place_of is None else min(desired, in_place_of - given_up)
+        in_place_of = _held(baseline)
+    kept = desired
+    if in_place_of is not None and candidate.scheduled:
+        # It has its room, so the old revision may take any that comes free.
+        in_place_of = max(in_place_of, _held(candidate, baseline))
+    elif in_place_of is not None:
+        kept = min(desired, (in_place_of - _gpus(candidate)) // _gpus(baseline))
     # Room that is short goes to the revision that serves.
     may_run = baseline.ready > 0 or (candidate.replicas > 0 and not baseline.lacks_room)
     return Step({candidate.name: int(may_run), baseline.name: max(kept, 1)}, in_place_of)
@@ -75,14 +81,18 @@ def trial_step(desired: int, candidate: Fleet, baseline: Fleet, may_stop_first: 
 def _needs_room_of(rivals: Sequence[Fleet], wanted: Fleet) -> bool:
     if not wanted.lacks_room or not any(fleet.scheduled for fleet in rivals):
         return False
-    # Once one new pod has found room, each retired replica makes room for the next, unless it is smaller.
+    # Once one new pod has found room, each retired replica makes room for the next, unless it is smaller
+    # or something else has taken that room.
     is_larger = any(_footprint(wanted) > _footprint(fleet) for fleet in rivals)
-    return wanted.scheduled == 0 or (is_larger and wanted.scheduled == wanted.ready)
+    return wanted.scheduled == 0 or ((is_larger or wanted.is_overdue) and wanted.scheduled == wanted.ready)
 
 
 def _old_replicas_for(missing: int, wanted: Fleet, older: Sequence[Fleet]) -> int:
-    """A missing new replica that would hold more requests than an old one keeps several of them."""
-    worth = wanted.requests_per_replica / max(1, min(fleet.requests_per_replica for fleet in older))
+    """A missing new replica that is larger than an old one, in requests or GPUs, keeps several of them."""
+    worth = max(
+        wanted.requests_per_replica / max(1, min(fleet.requests_per_replica for fleet in older)),
+        _gpus(wanted) / min(map(_gpus, older)),
+    )
     return max(missing, min(math.ceil(missing * worth), sum(fleet.replicas for fleet in older)))
 
 
@@ -103,6 +113,10 @@ def _card(fleet: Fleet) -> str | None:
 
 def _gpus(fleet: Fleet) -> int:
     return fleet.shape.gpu.count if fleet.shape.gpu else 1
+
+
+def _held(*fleets: Fleet) -> int:
+    return sum(max(fleet.scheduled, fleet.ready) * _gpus(fleet) for fleet in fleets)
 
 
 def _footprint(fleet: Fleet) -> int:
