@@ -1,29 +1,18 @@
 """The node only advertises its GPUs. The scheduler and the kubelet count them as real; nothing uses them."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
 
-from e2e.cluster.base import Image
-from e2e.cluster.images import content_tag, image_name
 from e2e.cluster.mirror import add_stand_in, mirror_directory
+from e2e.gpus import GPU, SMALL_REQUESTS, advertising, provide_stand_in_image
 from e2e.service import SMOLLM
 from e2e.stand_ins import LLAMA_70B, LLAMA_70B_CONFIG
-
-GPU = "nvidia.com/gpu"
-MEMORY_MIB = {"NVIDIA-L4": 23034, "NVIDIA-L40S": 46068}
-# A real GPU node has the cores, memory and disk that the plan asks for; this one may not.
-SMALL_REQUESTS = {"resources": {"requests": {"cpu": "100m", "memory": "256Mi", "ephemeral-storage": "1Mi"}}}
 
 
 @pytest.fixture(scope="module")
 def stand_in_image(cluster, image_tag):
-    context = Path(__file__).parent / "gpu_stand_in_image"
-    name = image_name("gpu-stand-in", f"{image_tag}-{content_tag(context)}")
-    cluster.provide(Image(name, "Dockerfile", {"ENGINE": image_name("engine", image_tag)}), context)
-    return name
+    return provide_stand_in_image(cluster, image_tag)
 
 
 @pytest.fixture(scope="module")
@@ -34,23 +23,8 @@ def large_model():
 
 @pytest.fixture
 def advertise(cluster):
-    """Do what NVIDIA's device plugin and feature discovery would."""
-    kubectl = cluster.client.kubectl
-    (node,) = (node["metadata"]["name"] for node in cluster.client.get("nodes")["items"])
-
-    def set_count(count):
-        status = {"status": {"capacity": {GPU: count}, "allocatable": {GPU: count}}}
-        kubectl("patch", "node", node, "--subresource=status", "--type=merge", "--patch", json.dumps(status))
-
-    def advertise_gpus(count, product):
-        labels = {"product": product, "memory": MEMORY_MIB[product], "count": count}
-        kubectl("label", "node", node, "--overwrite", *(f"{GPU}.{key}={v}" for key, v in labels.items()))
-        set_count(str(count))
-        return node
-
-    yield advertise_gpus
-    set_count(None)
-    kubectl("label", "node", node, f"{GPU}.product-", f"{GPU}.memory-", f"{GPU}.count-")
+    with advertising(cluster) as advertise_gpus:
+        yield advertise_gpus
 
 
 def gpus_of(pod):

@@ -1,0 +1,45 @@
+"""GPUs that the node only advertises, and the engine image that runs on the CPU in their place."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from e2e.cluster.base import Cluster, Image
+from e2e.cluster.images import content_tag, image_name
+
+GPU = "nvidia.com/gpu"
+# A real GPU node has the cores, memory and disk that the plan asks for; this one may not.
+SMALL_REQUESTS = {"resources": {"requests": {"cpu": "100m", "memory": "256Mi", "ephemeral-storage": "1Mi"}}}
+
+_MEMORY_MIB = {"NVIDIA-L4": 23034, "NVIDIA-L40S": 46068}
+
+
+def provide_stand_in_image(cluster: Cluster, image_tag: str) -> str:
+    context = Path(__file__).parent / "gpu_stand_in_image"
+    name = image_name("gpu-stand-in", f"{image_tag}-{content_tag(context)}")
+    cluster.provide(Image(name, "Dockerfile", {"ENGINE": image_name("engine", image_tag)}), context)
+    return name
+
+
+@contextmanager
+def advertising(cluster: Cluster) -> Iterator[Callable[[int, str], str]]:
+    """Do what NVIDIA's device plugin and feature discovery would."""
+    kubectl = cluster.client.kubectl
+    (node,) = (str(node["metadata"]["name"]) for node in cluster.client.get("nodes")["items"])
+
+    def set_count(count: str | None) -> None:
+        status = {"status": {"capacity": {GPU: count}, "allocatable": {GPU: count}}}
+        kubectl("patch", "node", node, "--subresource=status", "--type=merge", "--patch", json.dumps(status))
+
+    def advertise(count: int, product: str) -> str:
+        labels = {"product": product, "memory": _MEMORY_MIB[product], "count": count}
+        kubectl("label", "node", node, "--overwrite", *(f"{GPU}.{key}={v}" for key, v in labels.items()))
+        set_count(str(count))
+        return node
+
+    try:
+        yield advertise
+    finally:
+        set_count(None)
+        kubectl("label", "node", node, f"{GPU}.product-", f"{GPU}.memory-", f"{GPU}.count-")
