@@ -1,8 +1,10 @@
 import json
+import re
 import subprocess
 
 import pytest
 
+from modelfleet.measure.readings import KV_USED, WAITING
 from tests.monitoring.chart import CHART, dashboard_queries, pass_promtool, rendered
 
 
@@ -31,6 +33,13 @@ def test_monitors_and_alerts_follow_the_values():
     assert (len(alerts), "ModelfleetGPULost" in alerts) == (5, False)
 
 
+def test_the_dashboard_knows_each_runtimes_gauges():
+    queries = dashboard_queries("5m")
+    for panel, names in (("Queue length/A", WAITING), ("KV utilisation/A", KV_USED)):
+        (pattern,) = re.findall(r'__name__=~"(.*?)"', queries[panel])
+        assert [name for name in names if not re.fullmatch(pattern, name)] == []
+
+
 def test_a_mistyped_alert_is_refused():
     with pytest.raises(subprocess.CalledProcessError) as refusal:
         rendered("monitoring.alerts.enabled=true,monitoring.alerts.disabled={GPULost}")
@@ -39,7 +48,7 @@ def test_a_mistyped_alert_is_refused():
 
 def test_the_dashboard_works_out_costs_and_shows_nothing_for_what_is_unknown(tmp_path):
     chat, queries = 'namespace="team",inferenceservice="chat"', dashboard_queries("5m")
-    idle = chat.replace("chat", "idle")
+    idle, split = chat.replace("chat", "idle"), chat.replace("chat", "split")
     series = {
         f"modelfleet_service_cost_per_hour{{{chat}}}": "3600+0x10",
         f'vllm:request_success_total{{{chat},finished_reason="stop"}}': "0+120x10",
@@ -50,9 +59,13 @@ def test_the_dashboard_works_out_costs_and_shows_nothing_for_what_is_unknown(tmp
         f'vllm:request_success_total{{{idle},finished_reason="stop"}}': "0+0x10",
         f"vllm:prefix_cache_hits_total{{{idle}}}": "0+0x10",
         f"vllm:prefix_cache_queries_total{{{idle}}}": "0+0x10",
-        f"vllm:num_requests_waiting{{{chat}}}": "2+0x10",
-        f"modelfleet_gateway_held_requests{{{chat}}}": "3+0x10",
+        f'vllm:num_requests_waiting{{{chat},pod="chat-1"}}': "2+0x10",
+        f'modelfleet_gateway_held_requests{{{chat},pod="gateway-1"}}': "3+0x10",
         f"llamacpp:requests_deferred{{{idle}}}": "1+0x10",
+        **{f'sglang:num_queue_reqs{{{split},tp_rank="{rank}"}}': "4+0x10" for rank in (0, 1)},
+        f"sglang:token_usage{{{split}}}": "0.5+0x10",
+        f"sglang:cached_tokens_total{{{split}}}": "0+60x10",
+        f"sglang:prompt_tokens_total{{{split}}}": "0+240x10",
     } | {
         f'modelfleet_gateway_{kind}_tokens_total{{{chat},key="{key}"}}': f"0+{count}x10"
         for key, count in (("web", 90), ("batch", 30))
@@ -62,8 +75,9 @@ def test_the_dashboard_works_out_costs_and_shows_nothing_for_what_is_unknown(tmp
         "Cost a request/A": {chat: 0.5},
         "Cost a million tokens/A": {chat: 250_000},
         "Cost an hour, by API key/A": {'key="web"': 2700, 'key="batch"': 900},
-        "Queue length/A": {chat: 5, idle: 1},
-        "Prefix hit rate/A": {},
+        "Queue length/A": {chat: 5, idle: 1, split: 4},
+        "KV utilisation/A": {split: 0.5},
+        "Prefix hit rate/A": {split: 0.25},
         "GPU utilisation/A": {},
         "First token, p99/A": {},
     }

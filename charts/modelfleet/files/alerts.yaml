@@ -93,10 +93,11 @@ groups:
         expr: |
           max by (namespace, inferenceservice) (modelfleet_service_desired_replicas)
           >= max by (namespace, inferenceservice) (modelfleet_service_max_replicas)
-          and (
-            sum by (namespace, inferenceservice) (avg_over_time(modelfleet_gateway_held_requests[5m])) >= 1
-            or sum by (namespace, inferenceservice) (avg_over_time(vllm:num_requests_waiting[5m])) >= 1
-          )
+          and avg_over_time(
+            sum by (namespace, inferenceservice) (max without (tp_rank, pp_rank, moe_ep_rank, priority) (
+              {__name__=~"modelfleet_gateway_held_requests|vllm:num_requests_waiting|sglang[:_]num_queue_reqs|llamacpp:requests_deferred|trtllm_num_requests_waiting"}
+            ))[5m:30s]
+          ) >= 1
         for: 15m
         labels: {severity: warning}
         annotations:

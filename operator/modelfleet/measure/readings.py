@@ -14,6 +14,7 @@ _DIALECTS = [runtime.metrics for runtime in RUNTIMES.values() if runtime.metrics
 WAITING = tuple(dict.fromkeys(name for names in _DIALECTS for name in names.waiting))
 RUNNING = tuple(dict.fromkeys(name for names in _DIALECTS for name in names.running))
 KV_USED = tuple(dict.fromkeys(name for names in _DIALECTS for name in names.kv_utilization))
+_RANK_LABELS = {label for names in _DIALECTS for label in names.repeated_by}
 ENGINE_INFO = "modelfleet:engine_info"
 CACHE_INFO = "vllm:cache_config_info"
 RESIDENT_BYTES = "process_resident_memory_bytes"
@@ -27,9 +28,18 @@ STEP_SECONDS = "modelfleet:step_seconds_total"
 STEPS = "vllm:iteration_tokens_total_count"
 STEP_TOKENS = "vllm:iteration_tokens_total_sum"
 PREEMPTIONS = "vllm:num_preemptions_total"
-PREFIX_HITS = "vllm:prefix_cache_hits_total"
-PREFIX_QUERIES = "vllm:prefix_cache_queries_total"
-PRESSURE_COUNTERS = (STEP_SECONDS, STEPS, STEP_TOKENS, PREEMPTIONS, PREFIX_HITS, PREFIX_QUERIES)
+# Each runtime's cached tokens are a part of its prompt tokens.
+_HITS = tuple(
+    dict.fromkeys(
+        ["vllm:prefix_cache_hits_total", *(name for names in _DIALECTS for name in names.cached_tokens)]
+    )
+)
+_ASKED = tuple(
+    dict.fromkeys(
+        ["vllm:prefix_cache_queries_total", *(n for names in _DIALECTS for n in names.prompt_tokens)]
+    )
+)
+PRESSURE_COUNTERS = (STEP_SECONDS, STEPS, STEP_TOKENS, PREEMPTIONS, *_HITS, *_ASKED)
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,13 @@ class Reading:
         return next((self.series[name] for name in names if self.series.get(name)), [])
 
     def summed(self, *names: str) -> list[float]:
-        return [sum(values) for values in zip(*(s.values for s in self.first_of(*names)), strict=False)]
+        """A figure that each rank repeats counts once."""
+        groups = defaultdict(list)
+        for series in self.first_of(*names):
+            own = frozenset(pair for pair in series.labels.items() if pair[0] not in _RANK_LABELS)
+            groups[own].append(series.values)
+        distinct = [map(max, zip(*repeats, strict=False)) for repeats in groups.values()]
+        return [sum(values) for values in zip(*distinct, strict=False)]
 
     def highest(self, *names: str) -> list[float]:
         return [max(values) for values in zip(*(s.values for s in self.first_of(*names)), strict=False)]
@@ -84,6 +100,10 @@ def increase(readings: Iterable[Reading], *names: str) -> float | None:
 
 def ratio(part: float | None, whole: float | None) -> float | None:
     return part / whole if part is not None and whole else None
+
+
+def prefix_hit_rate(engines: Sequence[Reading]) -> float | None:
+    return ratio(increase(engines, *_HITS), increase(engines, *_ASKED))
 
 
 def mean(values: Sequence[float]) -> float | None:

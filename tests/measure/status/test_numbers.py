@@ -98,6 +98,13 @@ def test_what_was_not_read_is_unknown_and_not_zero():
     assert (direct.ttft_p99_seconds, direct.timeout_rate) == (pytest.approx(0.099), None)
 
 
+def test_what_each_of_sglangs_ranks_repeats_counts_once():
+    ranks = {f'sglang:num_queue_reqs{{dp_rank="{dp}",tp_rank="{tp}"}}': 3 for dp in (0, 1) for tp in (0, 1)}
+    reading = over_ten_seconds(ranks, {"sglang:cached_tokens_total": 10, "sglang:prompt_tokens_total": 40})
+    numbers = numbers_of(CHAT, TWO_PODS, Observed(10, [reading]))
+    assert (numbers.queue_length, numbers.prefix_hit_rate) == (6, 0.25)
+
+
 def test_a_quiet_window_falls_back_on_the_pods_whole_lives_and_says_so():
     quiet = over_ten_seconds({"vllm:num_requests_running": 0}, {"vllm:request_success_total": 0}, start=100)
     numbers = numbers_of(CHAT, Holdings(1, 1, 3), Observed(10, [quiet], engine_ages_seconds=[3600]))

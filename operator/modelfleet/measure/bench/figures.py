@@ -13,7 +13,7 @@ from modelfleet.measure.bench.record import Objective, Setup, Spread
 from modelfleet.measure.bench.stream import Timing
 from modelfleet.measure.bench.workload import Workload
 from modelfleet.measure.limit import BindingLimit
-from modelfleet.measure.readings import Reading, increase, mean, ratio
+from modelfleet.measure.readings import Reading, mean, ratio
 from modelfleet.measure.wording import seconds_text
 
 _LATE_SECONDS = 0.05
@@ -84,9 +84,7 @@ def engine_figures(
         "peak_kv_utilization": peak(engines, *names.KV_USED),
         "peak_memory_bytes": resident and int(resident),
         "peak_gpu_memory_bytes": gpu_mib and int(gpu_mib * 2**20),
-        "prefix_hit_rate": ratio(
-            increase(engines, names.PREFIX_HITS), increase(engines, names.PREFIX_QUERIES)
-        ),
+        "prefix_hit_rate": names.prefix_hit_rate(engines),
         "binding_limit": limit and limit.name,
         "binding_limit_evidence": limit and limit.evidence,
         "binding_limit_remedy": limit and limit.remedy,

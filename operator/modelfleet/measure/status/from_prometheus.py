@@ -30,7 +30,8 @@ async def query_prometheus(url: str, fleet: Inventory, seconds: float) -> dict[S
     gauges = "|".join(name for name in GAUGES if name not in MEMORY)
     # `or` would drop series that differ only in their names.
     increases = " or ".join(
-        f'label_replace(increase({name}[{window}s]), "{_NAME_LABEL}", "{name}", "", "")' for name in COUNTERS
+        f'label_replace(increase({name}[{window}s]), "{_NAME_LABEL}", "{name}", "", "")'
+        for name in sorted(set(COUNTERS))
     )
 
     def ask() -> list[Json]:

@@ -145,9 +145,7 @@ def _from_counters(holdings: Holdings, seen: Observed) -> dict[str, Any]:
     return figures | {
         "ttft_p99_seconds": quantile(0.99, gateways, _FIRST) or quantile(0.99, engines, _ENGINE_FIRST),
         "tpot_p99_seconds": quantile(0.99, gateways, _LATER) or quantile(0.99, engines, *_ENGINE_LATER),
-        "prefix_hit_rate": ratio(
-            increase(engines, names.PREFIX_HITS), increase(engines, names.PREFIX_QUERIES)
-        ),
+        "prefix_hit_rate": names.prefix_hit_rate(engines),
         "timeout_rate": ratio(timeouts, sum(outcomes.values())),
         "cost_per_request": ratio(cost, requests),
         "cost_per_million_tokens": ratio(cost, tokens / 1e6),
