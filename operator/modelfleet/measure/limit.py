@@ -44,11 +44,14 @@ def binding_limit(
         return None
     share = {key: sum(one.get(key, 0) for one in shares) / len(shares) for key in (*_LIMITS, "none")}
     busy = min(1, sum(share.values()))
+    preempted = increase(engines, names.PREEMPTIONS)
     worst = max(_LIMITS, key=lambda key: share[key])
+    # A preempted request is computed again, which fills the token budget: more of that would not help.
+    if worst == "tokens" and preempted and share["kv"] >= share["tokens"] / 3:
+        worst = "kv"
     if sum(share[key] for key in _LIMITS) >= _BINDING_SHARE:
         name, cause, remedy = _LIMITS[worst]
-        preempted = increase(engines, names.PREEMPTIONS) if name == "memory" else None
-        tail = f", with {preempted:.0f} preemptions" if preempted else ""
+        tail = f", with {preempted:.0f} preemptions" if preempted and name == "memory" else ""
         return BindingLimit(
             name, f"{cause} held work back {min(1, share[worst]):.0%} of the time{tail}", remedy
         )

@@ -35,7 +35,7 @@ def engine(small_llama):
         ),
         (
             "memory",
-            "--concurrency=8 --requests=8 --prompt-tokens=250 --output-tokens=150",
+            "--concurrency=8 --requests=8 --prompt-tokens=300 --output-tokens=250",
             "gpuMemoryUtilization",
         ),
         ("compute", "--concurrency=7 --requests=14 --prompt-tokens=4 --output-tokens=150-200", "maxReplicas"),
@@ -103,6 +103,17 @@ def test_requests_held_at_the_gateway_count_against_the_sequence_limit():
     for reading in (gauges((0, 8, 0.1), (0, 8, 0.1), extra=extra) for extra in ("", steps)):
         names = [binding_limit([reading], held=held, max_num_seqs=8, on_cpu=True).name for held in (0, 5)]
         assert names == ["compute", "requests"]
+
+
+@pytest.mark.parametrize(("preemptions", "limit"), [(0, "tokens"), (3, "memory")])
+def test_computing_preempted_requests_again_is_put_down_to_memory(preemptions, limit):
+    counters = {
+        'modelfleet:step_seconds_total{held_back_by="tokens"}': 0.4,
+        'modelfleet:step_seconds_total{held_back_by="kv"}': 0.3,
+        "vllm:num_preemptions_total": preemptions,
+    }
+    scrapes = [(at, "".join(f"{name} {at * n}\n" for name, n in counters.items())) for at in (0, 1)]
+    assert binding_limit([reading_of(scrapes)]).name == limit
 
 
 def test_no_metrics_is_unknown_and_not_idle():
