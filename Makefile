@@ -9,7 +9,7 @@ PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint const
 # An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE would never get any.
 COMPILE := $(BIN)/python -m compileall -q operator/modelfleet engine-image/modelfleet_engine
 
-.PHONY: crds setup lint test test-all demo down images push
+.PHONY: crds setup lint test test-all test-clusters test-rest demo down images push
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -41,11 +41,18 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: lint
-	$(BIN)/pytest -m 'not slow'
+# Two lanes side by side, since tests on a cluster mostly wait and the others mostly compute.
+ON_A_CLUSTER := tests/controller tests/chart e2e
 
-test-all: lint
-	$(BIN)/pytest
+test: MARKS := not slow
+test test-all: lint
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-clusters test-rest MARKS='$(MARKS)'
+
+test-clusters:
+	$(BIN)/pytest --quiet -m '$(MARKS)' $(ON_A_CLUSTER)
+
+test-rest:
+	$(BIN)/pytest --quiet -m '$(MARKS)' tests $(addprefix --ignore=,$(ON_A_CLUSTER)) -p no:cacheprovider
 
 .PHONY: bench-fleet
 bench-fleet: setup

@@ -72,7 +72,3 @@ class Request:
     @property
     def output_tokens(self) -> int:
         return len(self.token_ids) - self.prompt_tokens
-
-    @property
-    def uncomputed_tokens(self) -> int:
-        return len(self.token_ids) - self.computed_tokens
