@@ -110,7 +110,7 @@ def _traffic_assumptions(replica: Replica) -> Iterator[str]:
         yield (
             f"Speed sets the replicas, where memory alone would need {replica.replicas_to_hold()}: each can "
             f"prefill and decode about {rate:.3g} uncached requests a second, and the peak is "
-            f"{demand.qps * demand.peak_factor:g}."
+            f"{demand.qps * demand.peak_factor:g}. A tenth of that speed is kept spare."
         )
 
 

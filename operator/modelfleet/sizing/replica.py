@@ -22,6 +22,8 @@ _CPU_POOL_SLACK = 1.25
 _TYPICAL_BATCH = 32
 _CPU_LEAST_INPUTS = 4
 _UNBOUNDED = 1 << 20
+# Requests come at random, so replicas that only just keep up have a queue without end.
+_BUSY_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,9 @@ class Replica:
         replicas = self.replicas_to_hold(share_of_peak)
         if self.demand.qps and self.roofline:
             rate = self.demand.qps * self.demand.peak_factor * share_of_peak
-            replicas = max(replicas, _whole(rate / self.roofline.requests_per_second(self.holds)))
+            replicas = max(
+                replicas, _whole(rate / _BUSY_SHARE / self.roofline.requests_per_second(self.holds))
+            )
         return replicas
 
 
