@@ -23,7 +23,7 @@ def test_the_same_tokens_need_the_same_replicas_however_many_share_them():
 
 
 def test_long_outputs_need_replicas_though_their_prompts_are_short():
-    assert Scaler(8, PACE).run([serving(100, 1000)] * 8, seconds=200) == 6
+    assert Scaler(8, PACE).run([serving(100, 1000)] * 8, seconds=200) == 5
 
 
 def test_what_the_queue_takes_counts_as_arriving():
@@ -75,3 +75,22 @@ def test_a_restarted_operator_does_not_take_a_steady_load_for_a_surge():
     pods = [serving(20_000 / settled, 2000 / settled)] * settled
     restarted.run([Load(0, 10, 0.1)] * settled, gateway=GatewayLoad())
     assert {restarted.run(pods, gateway=GatewayLoad()) for _ in range(100)} == {settled}
+
+
+def after_a_change(requests, prompt_tokens):
+    """Replicas ten seconds after 20 requests a round, of 1,000 tokens, became these."""
+    scaler, total, tokens = Scaler(2, PACE), 0, 0
+    for count, size in [(20, 1000)] * 100 + [(requests, prompt_tokens)] * 5:
+        total, tokens = total + count, tokens + count * size
+        pods = [serving(count * size / 2 / 8, 1000)] * 8
+        scaler.run(pods, gateway=GatewayLoad(0, 80, total, tokens))
+    return scaler.decision.replicas
+
+
+def test_a_step_in_requests_is_sized_before_their_decoding_shows():
+    assert after_a_change(60, 1000) >= 2.5 * after_a_change(20, 1000)
+
+
+@pytest.mark.parametrize(("requests", "prompt_tokens"), [(24, 1000), (60, 333), (20, 3000)])
+def test_chance_or_more_tiny_requests_or_longer_prompts_are_no_step(requests, prompt_tokens):
+    assert after_a_change(requests, prompt_tokens) <= after_a_change(20, 1000) + 2

@@ -14,8 +14,11 @@ from modelfleet.scaling.tokens import TokenDemand
 _FULL_HEADROOM_REPLICAS = 4
 # A replica prefills one prompt at a time but decodes many streams, whose swings mostly cancel.
 _BATCHED_HEADROOM = 1 / 8
+# More, as token demand is of full replicas, while the KV target leaves room of its own.
+_SUSTAINED_HEADROOM = 1 / 5
 _SURGE_HEADROOM = 2
-_RISE_HEADROOM = 1 / 4
+_RISE_HEADROOM = 2 / 5
+_STEP_HEADROOM = 1 / 2
 _STANDING_SECONDS = 4
 _SETTLING_SECONDS = 20
 _DRAIN_SECONDS = 300
@@ -120,17 +123,22 @@ def _asked_by_each_signal(
         surge = policy.headroom * _SURGE_HEADROOM * tokens.surge_share * math.sqrt(tokens.burst_replicas)
         # Load that is rising will rise further while a replica starts.
         rise = policy.headroom * _RISE_HEADROOM * tokens.trend.growth
+        sustained = tokens.sustained_replicas * (1 + rise)
         asked[ScaleReason.TOKENS] = max(
             _with_headroom(tokens.burst_replicas, policy.headroom) + surge if now.ready else 0,
-            _with_headroom(tokens.sustained_replicas * (1 + rise), batched),
+            _with_headroom(sustained, policy.headroom * _SUSTAINED_HEADROOM, full_at_replicas=1),
+            # After a step, the new replicas must also work off what queued while they started.
+            tokens.step_replicas * (1 + policy.headroom * _STEP_HEADROOM),
         )
     return asked
 
 
-def _with_headroom(demand: float, headroom: float) -> float:
+def _with_headroom(
+    demand: float, headroom: float, full_at_replicas: float = _FULL_HEADROOM_REPLICAS
+) -> float:
     """Square-root staffing: the swings of many independent users grow as the root of their number."""
     demand = max(demand, 0)
-    return demand + headroom * math.sqrt(demand) * min(1, demand / _FULL_HEADROOM_REPLICAS)
+    return demand + headroom * math.sqrt(demand) * min(1, demand / full_at_replicas)
 
 
 def _for_the_queue(rounds: Sequence[Round], capacity: ReplicaCapacity, policy: Autoscaling) -> float:
@@ -176,7 +184,7 @@ def _figures(now: Round, tokens: TokenDemand | None, policy: Autoscaling) -> str
         parts.append("the engine reports no KV use, so only the queue counts")
     if tokens and tokens.prompt_tokens_per_second:
         rate = tokens.prompt_tokens_per_second
-        replicas = max(tokens.sustained_replicas, tokens.burst_replicas)
+        replicas = max(tokens.sustained_replicas, tokens.step_replicas, tokens.burst_replicas)
         parts.append(
             f"{rate:.0f} prompt tokens a second, and their output, are work for {replicas:.1f} replicas"
         )

@@ -39,7 +39,7 @@ class History:
         now_seconds, delay_seconds = sample.at_seconds, duration_seconds(policy.scale_down_delay)
         rounds = (*self.rounds, sum_up(sample))
         rounds = rounds[-max(2, len(last_seconds(rounds, SUSTAINED_SECONDS))) :]
-        tokens = token_demand(rounds, self.tokens, capacity, policy.target_kv_utilization)
+        tokens = token_demand(rounds, self.tokens, capacity)
         decision = wanted_replicas(rounds, tokens, current, capacity, policy)
         kept = tuple(
             wish

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import pairwise
 
 from modelfleet.scaling.capacity import Pace, ReplicaCapacity
@@ -13,6 +13,10 @@ _SURGE_SECONDS = 10
 _LATELY_SECONDS = 120
 _USUAL_SECONDS = 600
 _CHANCE_DEVIATIONS = 3
+_BASELINE_SECONDS = 40
+_SWING_DEVIATIONS = 2
+# A false alarm keeps its replicas for a whole delay, and there is a chance of one every round.
+_STEP_DEVIATIONS = 4.5
 _BATCHES_TRIED = 16
 _SLACK = 0.5
 
@@ -40,9 +44,35 @@ class Trend:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """Moving means over about a minute: the replicas needed, and the traffic that needed them."""
+
+    replicas: float = 0
+    prompt_tokens_per_second: float = 0
+    requests_per_second: float = 0
+
+    def towards(self, now: "Baseline", share: float) -> "Baseline":
+        pairs = zip(astuple(self), astuple(now), strict=True)
+        return Baseline(*(mean + (figure - mean) * share for mean, figure in pairs))
+
+    def after_step(self, span: Sequence[Round], prompt_tokens_per_second: float) -> float:
+        """The replicas for the span's traffic, if far more requests came than chance allows; or else 0."""
+        came = arrivals(span)[0]
+        expected = self.requests_per_second * (span[-1].at_seconds - span[0].at_seconds)
+        is_step = came > expected + _STEP_DEVIATIONS * (math.sqrt(expected) + 1)
+        # Under a request a span, there is too little traffic to scale up from.
+        if not is_step or expected < 1 or self.prompt_tokens_per_second < 1:
+            return 0
+        # Both must have risen: neither a few huge prompts nor many refused requests are a step.
+        return self.replicas * min(came / expected, prompt_tokens_per_second / self.prompt_tokens_per_second)
+
+
+@dataclass(frozen=True)
 class TokenDemand:
     sustained_replicas: float
-    """To prefill and decode the last half minute's tokens as fast as they came."""
+    """To prefill and decode the last minute's tokens as fast as they came."""
+    step_replicas: float
+    """The same for the last few seconds, whose decoding is still to come. 0 unless the load has jumped."""
     burst_replicas: float
     """To prefill the last round's prompts before their first tokens are late."""
     surge_share: float
@@ -50,13 +80,11 @@ class TokenDemand:
     prompt_tokens_per_second: float
     """The higher of the sustained rate and the burst's."""
     trend: Trend
+    baseline: Baseline
 
 
 def token_demand(
-    rounds: Sequence[Round],
-    earlier: TokenDemand | None,
-    capacity: ReplicaCapacity,
-    target_kv_utilization: float,
+    rounds: Sequence[Round], earlier: TokenDemand | None, capacity: ReplicaCapacity
 ) -> TokenDemand | None:
     """`earlier` is the last round's. None where nothing counts tokens, or the replica's speed is unknown."""
     pace, seconds = capacity.pace, rounds[-1].at_seconds - rounds[0].at_seconds
@@ -73,37 +101,44 @@ def token_demand(
         # leaves out requests that were refused, and takes in those that bypass the gateway.
         return max(0, _served(span).prefilled + _queue_growth(span) * prompt_tokens) / elapsed
 
-    sustained = prompt_rate(rounds)
+    sustained, latest = prompt_rate(rounds), last_seconds(rounds, _SURGE_SECONDS)
     if rounds[-1].is_from_prometheus:
         burst = recent = sustained
     else:
         # A long prompt is counted at once when it ends, yet it kept only one replica busy.
         lumps = sum(max(0, rates.prefilled - speed) for rates in rounds[-1].rates)
         burst = max(0, prompt_rate(rounds[-2:]) - lumps)
-        recent = prompt_rate(last_seconds(rounds, _SURGE_SECONDS))
+        recent = prompt_rate(latest)
 
-    trend = (earlier.trend if earlier else Trend()).adding(
-        recent, rounds[-1].at_seconds - rounds[-2].at_seconds
-    )
+    round_seconds = rounds[-1].at_seconds - rounds[-2].at_seconds
+    trend = (earlier.trend if earlier else Trend()).adding(recent, round_seconds)
 
     # A backlog has its decoding still to come, and one that is clearing has more than its share.
     arrived_share = sustained * seconds / served.prefilled if served.prefilled else 1
     output_rate = served.generated / seconds * min(arrived_share, 1 + abs(_queue_growth(rounds)))
     request_kv = _request_kv_utilization(rounds) or pace.request_kv_utilization
-    most_batch = max(1, target_kv_utilization * min(capacity.max_num_seqs, 1 / request_kv))
+    most_batch = max(1, min(capacity.max_num_seqs, 1 / request_kv))
     batches = (1 + (most_batch - 1) * n / _BATCHES_TRIED for n in range(_BATCHES_TRIED + 1))
     replicas = min(
         _replicas_at(pace, b, b * request_kv, prompt_tokens, sustained, output_rate) for b in batches
     )
+    before = earlier.baseline if earlier else Baseline()
+    share = min(1, round_seconds / (min(trend.seen_seconds, _BASELINE_SECONDS) or 1))
+    baseline = before.towards(Baseline(replicas, sustained, arrivals(rounds)[0] / seconds), share)
+    # The highest wish is kept for minutes, so the swings of a half minute count only beyond chance.
+    requests = max(1, sustained * seconds / max(1, prompt_tokens))
+    beyond_chance = replicas * (1 - _SWING_DEVIATIONS / math.sqrt(requests))
     # Just after a start, a few rounds must not pass for a trend.
     known_share = min(1, trend.seen_seconds / SUSTAINED_SECONDS)
     surge = recent - trend.usual - _by_chance(trend.usual, prompt_tokens)
     return TokenDemand(
-        sustained_replicas=replicas * known_share,
+        sustained_replicas=max(baseline.replicas, beyond_chance) * known_share,
+        step_replicas=before.after_step(latest, recent) if known_share == 1 else 0,
         burst_replicas=burst / speed * ROUND_SECONDS / (ROUND_SECONDS + pace.ttft_seconds * _SLACK),
         surge_share=surge / recent if surge > 0 and known_share == 1 else 0,
         prompt_tokens_per_second=max(sustained, burst),
         trend=trend,
+        baseline=baseline,
     )
 
 
