@@ -17,6 +17,8 @@ _BASELINE_SECONDS = 40
 _SWING_DEVIATIONS = 2
 # A false alarm keeps its replicas for a whole delay, and there is a chance of one every round.
 _STEP_DEVIATIONS = 4.5
+# Heavy traffic swings by far more than chance, as its users are not independent.
+_STEP_FACTOR = 2
 _BATCHES_TRIED = 16
 _SLACK = 0.5
 
@@ -59,7 +61,7 @@ class Baseline:
         """The replicas for the span's traffic, if far more requests came than chance allows; or else 0."""
         came = arrivals(span)[0]
         expected = self.requests_per_second * (span[-1].at_seconds - span[0].at_seconds)
-        is_step = came > expected + _STEP_DEVIATIONS * (math.sqrt(expected) + 1)
+        is_step = came > max(_STEP_FACTOR * expected, expected + _STEP_DEVIATIONS * (math.sqrt(expected) + 1))
         # Under a request a span, there is too little traffic to scale up from.
         if not is_step or expected < 1 or self.prompt_tokens_per_second < 1:
             return 0
