@@ -19,7 +19,7 @@ _CLIENTS = 4
 _PREFIXES = 12
 _PREFIX_WORDS = 768
 _CACHED_PREFIXES = 8
-_REQUESTS = 96
+_REQUESTS = 60
 _OUTPUT_TOKENS = 16
 _CACHE_TOKENS = _CACHED_PREFIXES * (_PREFIX_WORDS + 64)
 # Each is one token.
@@ -60,18 +60,19 @@ async def _send_in_turn(urls, bodies):
 
 
 async def _measure(engines, urls, seed):
-    """Returns requests a second, and the share of prompt tokens that the engines found in their caches."""
+    """Returns requests a second, the share of prompt tokens found in a cache, and CPU seconds a request."""
 
     def counts():
-        return [sum(e.metric(f"prefix_cache_{name}_total") for e in engines) for name in ("hits", "queries")]
+        names = ("prefix_cache_hits_total", "prefix_cache_queries_total", "process_cpu_seconds_total")
+        return [sum(engine.metric(name) for engine in engines) for name in names]
 
     warm_up, timed = _workload(seed)
     await _send_in_turn(urls, warm_up)
     before, start = counts(), time.perf_counter()
     await _send_in_turn(urls, timed)
     seconds = time.perf_counter() - start
-    hits, queries = (now - was for now, was in zip(counts(), before, strict=True))
-    return _REQUESTS / seconds, hits / queries
+    hits, queries, cpu_seconds = (now - was for now, was in zip(counts(), before, strict=True))
+    return _REQUESTS / seconds, hits / queries, cpu_seconds / _REQUESTS
 
 
 async def _through_gateways(directory, engines, pods, seed):
@@ -94,6 +95,7 @@ async def shared_prefixes(directory):
     flags = (
         "--threads=1",
         "--max-model-len=1024",
+        "--kv-cache-dtype=float16",
         f"--max-num-seqs={_CLIENTS}",
         f"--kv-cache-memory-bytes={_CACHE_TOKENS * _KV_BYTES_PER_TOKEN}",
     )
@@ -105,7 +107,8 @@ async def shared_prefixes(directory):
             "One gateway pod": await _through_gateways(directory, engines, pods=1, seed=1),
             "Two gateway pods, in turn": await _through_gateways(directory, engines, pods=2, seed=2),
         }
-    print("| Routing | Prompt tokens found in a cache | Requests a second | Against round-robin |")
-    print("|---|---|---|---|")
-    for name, (rate, hit_rate) in rows.items():
-        print(f"| {name} | {hit_rate:.0%} | {rate:.2f} | {rate / rows['Round-robin'][0]:.2f}x |")
+    print("| Routing | Prompt tokens found in a cache | Engine CPU a request | Requests a second | Against round-robin |")
+    print("|---|---|---|---|---|")
+    for name, (rate, hit_rate, cpu_seconds) in rows.items():
+        ratio = rate / rows["Round-robin"][0]
+        print(f"| {name} | {hit_rate:.0%} | {cpu_seconds:.2f} s | {rate:.2f} | {ratio:.2f}x |")
