@@ -107,7 +107,7 @@ async def shared_prefixes(directory):
             "One gateway pod": await _through_gateways(directory, engines, pods=1, seed=1),
             "Two gateway pods, in turn": await _through_gateways(directory, engines, pods=2, seed=2),
         }
-    print("| Routing | Prompt tokens found in a cache | Engine CPU a request | Requests a second | Against round-robin |")
+    print("| Routing | Prompt cached | Engine CPU a request | Requests a second | Against round-robin |")
     print("|---|---|---|---|---|")
     for name, (rate, hit_rate, cpu_seconds) in rows.items():
         ratio = rate / rows["Round-robin"][0]
