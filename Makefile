@@ -77,7 +77,7 @@ CUDA_PYTHON ?= $(shell for python in $(BIN)/python $(PYTHON); do \
 .PHONY: gpu-check
 gpu-check:
 	@PYTHONPATH="$(CURDIR)/engine-image$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(CUDA_PYTHON),$(error \
-	  Neither .venv nor $(PYTHON) has a CUDA build of torch. Run `make setup` or pass PYTHON=...)) -m benchmarks.gpu_check
+	  Neither .venv nor $(PYTHON) has a CUDA build of torch. Run `make setup` or pass PYTHON=/path/to/python)) -m benchmarks.gpu_check
 
 .PHONY: bench-scaling
 bench-scaling: setup

@@ -55,9 +55,11 @@ def compare(size: str, llama: llama_cpp.LlamaCpp, options: argparse.Namespace) -
 def speed_section(llama: llama_cpp.LlamaCpp, options: argparse.Namespace) -> str:
     comparisons = [compare(size, llama, options) for size in options.models]
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    turns = ", ".join(f"{len(each.ours)} of {each.model}" for each in comparisons)
     parts = [
         f"{name[1] if name else platform.machine()}, {options.threads} threads, "
-        f"`{library.choose_isa()}` kernels, llama.cpp from llama-cpp-python {llama_cpp.VERSION}.",
+        f"`{library.choose_isa()}` kernels, llama.cpp from llama-cpp-python {llama_cpp.VERSION}.\n"
+        f"Turns: {turns}.",
         tables.speed(comparisons),
     ]
     if {1, serving.SEQUENCES} <= set(options.concurrency):
