@@ -48,6 +48,7 @@ def checks(device: Device) -> Iterator[tuple[str, Callable[[], None]]]:
         "attention, window": partial(_attend, heads=odd, spans=_MIXED, window=21),
         "attention, long window": partial(_attend, heads=odd, spans=((300, 1), (180, 40)), window=150),
         "attention, int8 cache": partial(_attend, heads=ungrouped, spans=_MIXED, is_int8=True),
+        "attention, wide heads": partial(_attend, heads=Heads(1, 4, 256), spans=((3, 40), (70, 1))),
     }
     forms: dict[str, dict[str, Any]] = {
         "int4 in groups of 32": {"kind": "int4", "group": 32, "has_zeros": True},
@@ -149,7 +150,7 @@ def _attend(
         for chunk in chunks:
             stale[chunk.pages[-1], :, (chunk.end_position - 1) % PAGE_TOKENS + 1 :] = torch.nan
     limits = Limits(1 << 20, 1 << 20, 1 << 20, page_count, 1)
-    step = Packer(limits, device.operations.tile_tokens(heads.group), buckets).pack(chunks)
+    step = Packer(limits, device.operations.tile_tokens(heads.group, heads.size), buckets).pack(chunks)
     queries = torch.randn(step.layout.tokens, heads.kv_heads * heads.group, heads.size).to(device.dtype)
     actual, batch = _on(device, queries), step.layout.batch(_on(device, torch.from_numpy(step.values)))
     device.operations.attend(actual, _on(device, cache), batch, window)

@@ -27,6 +27,7 @@ from tests.engine.torch_backend.stand_in_card import StandInCard
 INTERPRETED = [
     pytest.param(("float16", "9", "0", "12"), id="float16, as on sm_90"),
     pytest.param(("float32", "8", "6", "0"), id="float32, as on sm_86, unsplit", marks=pytest.mark.slow),
+    pytest.param(("float16", "7", "5", "12"), id="float16, as on sm_75", marks=pytest.mark.slow),
 ]
 SHARED_MEMORY_KIB = {(7, 5): 64, (8, 0): 163, (8, 9): 99, (9, 0): 227}
 KERNELS = {"add_and_normalise", "rotate_and_store", "gate", "attend", "merge"}

@@ -69,7 +69,7 @@ class HeadNorms:
 
 
 class Operations(Protocol):
-    def tile_tokens(self, heads_per_kv_head: int) -> tuple[int, int]:
+    def tile_tokens(self, heads_per_kv_head: int, head_dim: int) -> tuple[int, int]:
         """The most tokens in a short tile, and in a long one."""
 
     def add_and_normalise(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -16,7 +16,7 @@ from modelfleet_engine.gpu_footprint import PACKED_COLUMNS
 
 
 class PlainOperations:
-    def tile_tokens(self, heads_per_kv_head: int) -> tuple[int, int]:
+    def tile_tokens(self, heads_per_kv_head: int, head_dim: int) -> tuple[int, int]:
         return 2, 64
 
     def add_and_normalise(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -34,7 +34,7 @@ class Runner:
         )
         self.buckets = () if settings.enforce_eager else graph_buckets(self.limits.logit_rows)
         shard = gpu_footprint.shard(sizes, decoder.group.size)
-        tile_tokens = device.operations.tile_tokens(shard.heads // shard.kv_heads)
+        tile_tokens = device.operations.tile_tokens(shard.heads // shard.kv_heads, shard.head_dim)
         self.pack = Packer(self.limits, tile_tokens, self.buckets).pack
         self._inputs = torch.zeros(self.limits.input_values, dtype=torch.int32, device=device.place)
         hidden_shape = (max(self.buckets, default=0), sizes.hidden_size)

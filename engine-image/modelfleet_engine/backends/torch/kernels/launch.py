@@ -41,8 +41,8 @@ class TritonOperations:
     processors: int
     """The card's streaming multiprocessors."""
 
-    def tile_tokens(self, heads_per_kv_head: int) -> tuple[int, int]:
-        short_rows, long_rows = self._tile_rows(heads_per_kv_head)
+    def tile_tokens(self, heads_per_kv_head: int, head_dim: int) -> tuple[int, int]:
+        short_rows, long_rows = self._tile_rows(heads_per_kv_head, head_dim)
         return short_rows // heads_per_kv_head, long_rows // heads_per_kv_head
 
     def add_and_normalise(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -77,7 +77,7 @@ class TritonOperations:
     def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window_tokens: int) -> None:
         _, heads, head_dim = queries.shape
         kv_heads = cache.keys.shape[1]
-        short_rows, long_rows = self._tile_rows(heads // kv_heads)
+        short_rows, long_rows = self._tile_rows(heads // kv_heads, head_dim)
         head_block = max(_power_of_two(head_dim), 2 * _SMALLEST_DOT)
 
         def launch(tiles: Tensor, tile_rows: int, splits: int, *parts: Tensor | None) -> None:
@@ -90,9 +90,9 @@ class TritonOperations:
                 HEAD=head_dim,
                 PAGE=PAGE_TOKENS,
                 ROWS=tile_rows,
-                KEYS=64 if head_block <= 128 and self.capability >= (8, 0) else 32,
+                KEYS=64 if head_block <= 128 and not self._is_turing else 32,
                 HEAD_BLOCK=head_block,
-                num_warps=8 if tile_rows >= 128 else 4,
+                num_warps=8 if tile_rows * max(head_block, 128) >= 128 * 128 else 4,
                 num_stages=3,
             )
 
@@ -134,7 +134,8 @@ class TritonOperations:
             return functional.linear(inputs, expanded)
 
         is_large = tokens > 64 and self._has_large_shared_memory
-        token_block = 128 if is_large else _SMALLEST_DOT if tokens <= _SMALLEST_DOT else 64
+        is_small = tokens <= _SMALLEST_DOT or self._is_turing
+        token_block = 128 if is_large else _SMALLEST_DOT if is_small else 64
         row_block = 128 if is_large else 64
         grid = (_blocks(tokens, token_block), _blocks(row_count, row_block))
         # The parts' traffic grows with the tokens, so a larger step is split less.
@@ -161,9 +162,15 @@ class TritonOperations:
         """163 KiB a program or more. The others have 99 KiB, or 64 on Turing."""
         return self.capability == (8, 0) or self.capability[0] in (9, 10)
 
-    def _tile_rows(self, heads_per_kv_head: int) -> tuple[int, int]:
-        least = _power_of_two(heads_per_kv_head)
-        return max(least, _SMALLEST_DOT), max(least, 128 if self._has_large_shared_memory else 64)
+    @property
+    def _is_turing(self) -> bool:
+        """Triton multiplies without tensor cores there, and only small tiles fit in registers."""
+        return self.capability < (8, 0)
+
+    def _tile_rows(self, heads_per_kv_head: int, head_dim: int) -> tuple[int, int]:
+        least = max(_power_of_two(heads_per_kv_head), _SMALLEST_DOT)
+        long_rows = 128 if self._has_large_shared_memory else _SMALLEST_DOT if self._is_turing else 64
+        return least, max(least, long_rows // 2 if head_dim > 128 else long_rows)
 
     def _splits(self, programs: int, most: int) -> int:
         """Reading memory at full speed takes several programs on every processor."""
