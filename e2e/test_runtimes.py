@@ -12,15 +12,20 @@ from e2e.service import PATIENCE_SECONDS, on_cpu
 
 pytestmark = pytest.mark.slow
 
-WELL_PAST_SIGTERM_SECONDS = 25
+WELL_PAST_SIGTERM_SECONDS = 20
 SIGNALS = {"llamacpp": ["queue", "running", "gateway"], "ollama": ["running", "gateway"]}
-# Ollama can't be told to ignore the end of a text, and this one has none.
-ENDLESS = "Count upwards: " + ", ".join(map(str, range(1, 30))) + ","
 
 
 def open_stream(service, tokens):
+    """Ollama has no `ignore_eos`, so a reward for repeating keeps the model from ending."""
     return service.openai.completions.create(
-        model=service.name, prompt=ENDLESS, max_tokens=tokens, temperature=0, stream=True
+        model=service.name,
+        prompt="one two three " * 30,
+        max_tokens=tokens,
+        temperature=0,
+        presence_penalty=-2,
+        stream=True,
+        extra_body={"ignore_eos": True},
     )
 
 
@@ -81,8 +86,7 @@ def test_it_answers_scales_under_load_and_drains(cluster, service_named, runtime
         next(
             chunk
             for chunk in stream
-            if chunk.choices[0].finish_reason == "length"
-            or time.monotonic() > removed_at + WELL_PAST_SIGTERM_SECONDS
+            if chunk.choices[0].finish_reason or time.monotonic() > removed_at + WELL_PAST_SIGTERM_SECONDS
         )
         assert time.monotonic() - removed_at > 6, "the stream must outlast the pause before SIGTERM"
     service.wait_for("the drained pod to exit", lambda: not service.engine_pods())
