@@ -143,3 +143,10 @@ def test_a_replicas_memory_is_as_large_as_its_cache_and_keeps_salts_apart():
     assert 1500 < half_gone < 2100
     assert newest == prompts[2].size_bytes
     assert memory.matched_bytes(chat(text(2, 4000), cache_salt="tenant")) == 0
+
+
+def test_a_pod_that_is_first_listed_while_it_loads_gets_no_request():
+    pool = pool_of(0)
+    for is_ready in (False, True):
+        pool.update(pool.facts, [Endpoint("new", "127.0.0.1", 1, is_ready)])
+        assert len(pool.live) == is_ready

@@ -63,7 +63,9 @@ class Pool:
             replica.is_ready = False
         for endpoint in endpoints:
             identity = (endpoint.name, endpoint.host, endpoint.port)
-            replica = before.get(identity) or Replica(*identity, seed=crc32(endpoint.name.encode()))
+            replica = before.get(identity) or Replica(
+                *identity, seed=crc32(endpoint.name.encode()), is_ready=False
+            )
             replica.is_ready |= endpoint.is_ready
             before[identity] = self.replicas[identity] = replica
         self._recount()
