@@ -9,7 +9,7 @@ imagePullSecrets: []
 
 # The runtime of a service that names none: bundled, vllm, sglang, llamacpp, ollama or tensorrt-llm.
 # The bundled engine's GPU path has not yet passed `make gpu-check` on a real card. Until it has on
-# yours, `defaultRuntime: vllm` is the proven choice for GPUs.
+# yours, `defaultRuntime: vllm` is the safer choice for GPUs.
 defaultRuntime: bundled
 
 # When the chart names a newer engine image: `manual` waits for each service's refresh annotation, and

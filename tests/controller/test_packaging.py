@@ -31,7 +31,7 @@ def test_an_installed_copy_reconciles_and_serves(source, namespace, cluster, ope
     run([programs / "pip", "install", source(tmp_path)], timeout_seconds=900)
 
     crd = run([programs / "modelfleet", "crd"]).stdout
-    cluster.kubectl("apply", "--server-side", "--filename=-", stdin=crd)
+    cluster.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", stdin=crd)
     installed = Operator(cluster, tmp_path, programs / "modelfleet")
     with operator.stopped():
         installed.start()

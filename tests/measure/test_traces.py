@@ -1,12 +1,12 @@
-from pathlib import Path
 
 import pytest
 
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.traces import TraceRequest, read_trace, scale_rate
+from tests.outside_data import DATA
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
-REAL = Path(__file__).parents[3] / "shared/data/traces"
+REAL = DATA / "traces"
 
 
 @pytest.fixture

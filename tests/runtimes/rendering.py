@@ -1,6 +1,5 @@
 """The pod that the operator would make for a spec."""
 
-from pathlib import Path
 
 import pytest
 
@@ -11,9 +10,10 @@ from modelfleet.settings import Settings
 from modelfleet.sizing.config import facts_from_config
 from modelfleet.sizing.planner import size_service
 from modelfleet.sizing.supply import catalogue_supply
+from tests.outside_data import DATA
 from tests.sizing.cases import LLAMA_8B, config
 
-SHARED = Path(__file__).parents[3] / "shared/data"
+SHARED = DATA
 COMMIT = "c0ffee" + "0" * 34
 QWEN_8B = config("qwen3", "Qwen3", 36, 4096, 12288, 32, 8, 151936, 40960, head_dim=128)
 MINILM = config("bert", "", 6, 384, 1536, 12, 12, 30522, 512, architectures=["BertModel"])

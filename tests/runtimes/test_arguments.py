@@ -100,6 +100,9 @@ def test_a_setting_changes_what_the_engine_is_told_or_is_refused_by_name(runtime
     [
         ("vllm", {"engine": {"extraArgs": ["--max-model-len 100"]}}, "engine.maxModelLen"),
         ("vllm", {"engine": {"extraArgs": ["--gpu-memory-util=0.5"]}}, "engine.gpuMemoryUtilization"),
+        ("vllm", {"engine": {"extraArgs": ["--spec-model=a/b"]}}, "engine.speculative"),
+        ("vllm", {"engine": {"extraArgs": ["--api-key", "a"]}}, "gateway keys"),
+        ("sglang", {"engine": {"extraArgs": ["--api-key", "a"]}}, "gateway keys"),
         ("sglang", {"engine": {"extraArgs": ["--tp", "4"]}}, "hardware.gpusPerReplica"),
         ("llamacpp", {"engine": {"extraArgs": ["-c", "100"]}}, "engine.maxModelLen"),
         ("tensorrt-llm", {"engine": {"extraArgs": ["--max_batch_size=1"]}}, "engine.maxNumSeqs"),

@@ -1,14 +1,14 @@
-from pathlib import Path
 
 import pytest
 
 from modelfleet.runtimes.vllm_dialect import METRICS
 from modelfleet.scaling.gauges import Series, TokenCounts, read_load
 from modelfleet.scaling.load import Load, TokenRates
+from tests.outside_data import DATA
 
 QUEUE = 'vllm:num_requests_waiting{engine="0"} 3.0\nvllm:num_requests_waiting_by_reason{reason="x"} 3.0\n'
 NEW, OLD = "vllm:kv_cache_usage_perc 0.5\n", "vllm:gpu_cache_usage_perc 0.5\n"
-REAL = Path(__file__).parents[3] / "shared/data/metrics/vllm-0.32.txt"
+REAL = DATA / "metrics/vllm-0.32.txt"
 
 
 @pytest.mark.parametrize(

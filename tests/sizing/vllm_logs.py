@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelfleet.sizing.shape import Unplannable
+from tests.outside_data import DATA
 from tests.sizing.cases import GIB, size
 
-DATA = Path(__file__).parents[3] / "shared/data"
 ENGINE = {
     "gpu_memory_utilization": "gpuMemoryUtilization",
     "max_model_len": "maxModelLen",

@@ -589,7 +589,7 @@ spec:
                 type: integer
               state:
                 type: string
-                description: '`Ready`, or the reason of the Stalled or Reconciling condition.'
+                description: '`Ready`, `ScaledToZero`, or the reason of the Stalled or Reconciling condition.'
               conditions:
                 description: Ready, Reconciling, Stalled and UpToDate.
                 items:

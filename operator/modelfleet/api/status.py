@@ -51,7 +51,7 @@ class Status(Record):
     observed_generation: int = -1
     """The generation of the spec that this status describes; -1 before the first."""
     state: str | None = None
-    """`Ready`, or the reason of the Stalled or Reconciling condition."""
+    """`Ready`, `ScaledToZero`, or the reason of the Stalled or Reconciling condition."""
     conditions: list[Condition] = Field(
         [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )

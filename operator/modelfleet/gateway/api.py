@@ -109,7 +109,7 @@ class Api:
         pool.requests_total += 1
         pool.prompt_tokens_total += call.prompt.tokens
         if pool.would_hold():
-            self._bodies.check_room_to_hold()
+            self._bodies.check_room_to_hold(len(pool.held))
 
         def on_begun() -> None:
             self._bodies.release(request)

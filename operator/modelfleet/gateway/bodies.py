@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 from modelfleet.gateway.errors import Outcome, Refusal
 
 _BUDGET_BYTES = 256 << 20
+_SHORT_QUEUE = 4
 _UPLOAD_SECONDS = 60
 
 
@@ -47,9 +48,10 @@ class Bodies:
             raise Refusal(400, "invalid_body", "The body is not encoded as its headers say.") from None
         return b"".join(chunks)
 
-    def check_room_to_hold(self) -> None:
-        """Queues get half, so that one service's backlog leaves room for the services that are answering."""
-        self._check_budget(self._budget_bytes // 2)
+    def check_room_to_hold(self, already_held: int) -> None:
+        """Long queues get half, so that a backlog leaves room for other services to wake and to answer."""
+        quarters = 2 if already_held >= _SHORT_QUEUE else 3
+        self._check_budget(self._budget_bytes * quarters // 4)
 
     def release(self, request: web.BaseRequest) -> None:
         self._used_bytes -= self._shares.pop(id(request), 0)

@@ -18,6 +18,7 @@ DRAIN_SECONDS = 600
 CONFIG_FILE = "/etc/modelfleet/engine/config.yaml"
 
 FIXED_NAME = "the model is served under the resource's name"
+NO_ENGINE_KEY = "the gateway sends no key to an engine, so give the gateway keys"
 FIXED_PORT = f"the engine listens on port {PORT}"
 _LONGEST_NAME = 253
 

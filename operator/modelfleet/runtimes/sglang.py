@@ -3,6 +3,7 @@
 from modelfleet.runtimes.base import (
     FIXED_NAME,
     FIXED_PORT,
+    NO_ENGINE_KEY,
     PORT,
     Launch,
     MetricNames,
@@ -100,6 +101,7 @@ RUNTIME = Runtime(
             "--revision": "use revision",
             "--served-model-name": FIXED_NAME,
             "--host --port": FIXED_PORT,
+            "--api-key": NO_ENGINE_KEY,
             "--context-length": "use engine.maxModelLen",
             "--max-running-requests": "use engine.maxNumSeqs",
             "--chunked-prefill-size --max-prefill-tokens": "use engine.maxNumBatchedTokens",

@@ -2,7 +2,7 @@
 
 import math
 
-from modelfleet.runtimes.base import FIXED_PORT, Launch, Runtime, each_of, flags
+from modelfleet.runtimes.base import FIXED_PORT, NO_ENGINE_KEY, Launch, Runtime, each_of, flags
 from modelfleet.runtimes.vllm_dialect import METRICS, PLANNED_FLAGS, shared_arguments
 from modelfleet.sizing.memory import MIB
 from modelfleet.sizing.profiles import VLLM
@@ -67,13 +67,16 @@ RUNTIME = Runtime(
     planned_flags=PLANNED_FLAGS
     | each_of(
         {
-            "--uds --ssl-keyfile --ssl-certfile --headless": f"{FIXED_PORT}, in plain HTTP",
+            "--uds --ssl-keyfile --ssl-certfile --headless --grpc": f"{FIXED_PORT}, in plain HTTP",
+            "--api-key": NO_ENGINE_KEY,
+            "--spec-method --spec-model --spec-tokens": "use engine.speculative",
+            "--prefill-context-parallel-size -pcp": "use hardware.gpusPerReplica",
             "--disable-log-stats": "replicas are scaled on the metrics that it turns off",
             "--num-gpu-blocks-override": "use engine.gpuMemoryUtilization or hardware.cpu.memory",
         }
     ),
     takes_abbreviations=True,
     environment=_environment,
-    planned_variables={"VLLM_CPU_KVCACHE_SPACE": "use hardware.cpu.memory"},
+    planned_variables={"VLLM_CPU_KVCACHE_SPACE": "use hardware.cpu.memory", "VLLM_API_KEY": NO_ENGINE_KEY},
     metrics=METRICS,
 )

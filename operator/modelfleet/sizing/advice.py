@@ -69,7 +69,9 @@ class _Adviser:
                 while fit_replica(replica.on, profile, replica.speed, least * MIB).short_bytes:
                     least += max(1, least // 1000)  # More memory has a little more overhead.
                 usual = planned.budget_bytes // MIB
-                yield f"hardware.cpu.memory {least}Mi would fit (left out, it is planned at {usual}Mi)"
+                limits = self.spec.pod.resources.limits if self.spec.pod.resources else {}
+                also = " with a pod.resources.limits.memory no lower" if "memory" in limits else ""
+                yield f"hardware.cpu.memory {least}Mi would fit{also} (left out, it is planned at {usual}Mi)"
             return
         if not card.whole and memory_utilization(self.spec, card) < _HIGH_UTILIZATION:
             after = self.refit(gpu_memory_utilization=_HIGH_UTILIZATION)

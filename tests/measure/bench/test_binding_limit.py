@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 
@@ -11,8 +10,9 @@ from modelfleet.measure.limit import binding_limit
 from modelfleet.measure.readings import PRESSURE_COUNTERS, reading_of, wanted_lines
 from tests.engine.servers import serving
 from tests.measure.fake_endpoint import modelfleet
+from tests.outside_data import DATA
 
-VLLM_SCRAPE = Path(__file__).parents[4] / "shared/data/metrics/vllm-0.32.txt"
+VLLM_SCRAPE = DATA / "metrics/vllm-0.32.txt"
 KV_TOKENS = 1536
 
 
