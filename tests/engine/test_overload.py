@@ -137,3 +137,13 @@ def test_unfinished_bodies_are_bounded_in_bytes(tiny_llama):
         wait_for(lambda: server.fetch("/v1/completions", body) and "status=429" in server.log.read_text())
         clients.close()
         wait_for(lambda: server.fetch("/v1/completions", body)[0] == 200)
+
+
+def test_health_answers_while_a_long_prompt_is_being_read(server):
+    wait_until_idle(server)
+    first_tokens = server.metric("time_to_first_token_seconds_count")
+    with server.client.completions.create(model="test", prompt="b" * 60000, stream=True):
+        wait_for(lambda: server.metric("num_requests_running"))
+        assert server.fetch("/health")[0] == 200
+        assert server.metric("time_to_first_token_seconds_count") == first_tokens
+    wait_until_idle(server)

@@ -1,4 +1,3 @@
-
 import pytest
 
 from modelfleet.measure.errors import MeasureError

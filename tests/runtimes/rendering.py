@@ -1,6 +1,5 @@
 """The pod that the operator would make for a spec."""
 
-
 import pytest
 
 from modelfleet.api.spec import Spec

@@ -1,4 +1,3 @@
-
 import pytest
 
 from modelfleet.runtimes.vllm_dialect import METRICS
