@@ -36,7 +36,8 @@ def demo(more_models: Sequence[str]) -> None:
         say(f"Applying {EXAMPLE.relative_to(REPOSITORY)}")
         _serve(cluster.client, name, image_name("engine", tag))
         request = {"model": name, "messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64}
-        reply = post_json(f"{base_url}/chat/completions", request | {"temperature": 0})
+        request["temperature"] = 0  # A model this small rambles when it samples.
+        reply = post_json(f"{base_url}/chat/completions", request)
         table = cluster.client.kubectl("get", "mfs").stdout
     print(
         f"\n{table}\n"

@@ -7,8 +7,8 @@ import transformers
 from modelfleet.sizing.config import facts_from_config
 from modelfleet.sizing.families import FAMILIES
 
-# Left out: Qwen's vision models, which are no causal LM there, and Kimi, which has no class.
-KINDS = [kind for kind in FAMILIES if "_vl" not in kind and kind != "kimi_k2"] + ["gemma3"]
+# Left out: Qwen's vision models, which are no causal LM there, and Kimi and GTE ("new"), which have no class.
+KINDS = [kind for kind in FAMILIES if "_vl" not in kind and kind not in ("kimi_k2", "new")] + ["gemma3"]
 # Sizes that every real config gives, and that these classes have no default for.
 UNSET = {
     "nemotron": {"num_key_value_heads": 8},
@@ -22,7 +22,10 @@ UNSET = {
 def test_parameters_match_the_real_architecture(kind):
     config = transformers.AutoConfig.for_model(kind, **UNSET.get(kind, {}))
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        model = (transformers.AutoModelForCausalLM if generates else transformers.AutoModel).from_config(
+            config
+        )
     facts = facts_from_config(config.to_dict() | {"architectures": [type(model).__name__]})
     assert facts.estimates == []
     assert facts.parameters.total == pytest.approx(model.num_parameters(), rel=0.01)
