@@ -52,14 +52,22 @@ def compare(size: str, llama: llama_cpp.LlamaCpp, options: argparse.Namespace) -
     return tables.Comparison(f"SmolLM2-{size}", serving.dimensions(folder), *runs)
 
 
+def stolen_and_wanted_ticks() -> tuple[int, int]:
+    """Since boot: the time that a hypervisor withheld, and all the time that there was work for."""
+    user, nice, system, _, _, irq, softirq, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return stolen, user + nice + system + irq + softirq + stolen
+
+
 def speed_section(llama: llama_cpp.LlamaCpp, options: argparse.Namespace) -> str:
+    before = stolen_and_wanted_ticks()
     comparisons = [compare(size, llama, options) for size in options.models]
+    stolen, wanted = (end - start for start, end in zip(before, stolen_and_wanted_ticks(), strict=True))
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     turns = ", ".join(f"{len(each.ours)} of {each.model}" for each in comparisons)
     parts = [
         f"{name[1] if name else platform.machine()}, {options.threads} threads, "
         f"`{library.choose_isa()}` kernels, llama.cpp from llama-cpp-python {llama_cpp.VERSION}.\n"
-        f"Turns: {turns}.",
+        f"Turns: {turns}. Processor time withheld by the host (steal): {stolen / wanted:.0%}.",
         tables.speed(comparisons),
     ]
     if {1, serving.SEQUENCES} <= set(options.concurrency):
