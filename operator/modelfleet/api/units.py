@@ -63,6 +63,10 @@ Word = Annotated[str, Field(max_length=253)]
 Text = Annotated[str, Field(max_length=32768)]
 
 
+def is_duration(text: str) -> bool:
+    return re.fullmatch(_DURATION, text) is not None
+
+
 def duration_seconds(duration: str) -> float:
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(r"([0-9.]+)(ms|s|m|h)", duration))
 

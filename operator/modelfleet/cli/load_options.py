@@ -1,7 +1,6 @@
 """The options that describe a load, which `bench` and `tune` share."""
 
 import math
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +9,9 @@ import typer
 
 
 def seconds(text: str) -> float:
-    from modelfleet.api.units import duration_seconds
+    from modelfleet.api.units import duration_seconds, is_duration
 
-    if not re.fullmatch(r"([0-9]+([.][0-9]+)?(ms|s|m|h))+", text) or not duration_seconds(text):
+    if not is_duration(text) or not duration_seconds(text):
         raise typer.BadParameter("give a time above zero with its unit, such as 60ms, 1.5s or 10m")
     return duration_seconds(text)
 

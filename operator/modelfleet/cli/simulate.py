@@ -58,10 +58,9 @@ def simulate(
 
 
 def _start_seconds(text: str) -> float:
-    from modelfleet.api.units import duration_seconds
+    from modelfleet.api.units import duration_seconds, is_duration
 
     duration = f"{text}s" if re.fullmatch(r"[0-9.]+", text) else text
-    is_sound = re.fullmatch(r"([0-9]+(\.[0-9]+)?(ms|s|m|h))+", duration)
-    if not is_sound or (seconds := duration_seconds(duration)) > _LONGEST_START_SECONDS:
+    if not is_duration(duration) or (seconds := duration_seconds(duration)) > _LONGEST_START_SECONDS:
         sys.exit(f"modelfleet: --cold-start is {text!r}. Give a duration up to 24h, such as 30s or 2m.")
     return seconds

@@ -136,7 +136,7 @@ async def _sweep(name: str, namespace: str | None, wishes: "Wishes") -> "tuple[T
 
 def _show(tuning: "Tuning", output: Output) -> None:
     from modelfleet.measure.tune.knee import is_inside
-    from modelfleet.measure.tune.report import COLUMNS, cells, marks, patch_yaml
+    from modelfleet.measure.tune.report import COLUMNS, cells, patch_yaml, row_name
 
     terminal.warn([*(f"{t.limits}: {t.error}" for t in tuning.trials if t.error), *tuning.warnings])
     if output == Output.json:
@@ -144,7 +144,7 @@ def _show(tuning: "Tuning", output: Output) -> None:
         return
     rows = []
     for trial in tuning.trials:
-        name = f"{trial.limits.max_num_seqs} / {trial.limits.max_num_batched_tokens}{marks(tuning, trial)}"
+        name = row_name(tuning, trial)
         for index, (level, run) in enumerate(trial.runs.items()):
             row = ["" if index else name, level, *cells(run)]
             rows.append([terminal.plain(cell, "" if is_inside(run) else "dim") for cell in row])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from modelfleet.gateway.prefixes import BLOCK_BYTES, BYTES_PER_TOKEN, PrefixMemory, Prompt
 
-_UNCACHED_TOKENS_AS_ONE_REQUEST = 2000
+UNCACHED_TOKENS_AS_ONE_REQUEST = 2000
 _SKEW = 0.25
 _SKEW_REQUESTS = 2
 _SHARE_WORTH_FOLLOWING = 0.2
@@ -37,7 +37,7 @@ class Replica:
 
     @property
     def load(self) -> float:
-        return self.in_flight + self.uncached_tokens / _UNCACHED_TOKENS_AS_ONE_REQUEST
+        return self.in_flight + self.uncached_tokens / UNCACHED_TOKENS_AS_ONE_REQUEST
 
     def has_room(self, capacity: int, now: float) -> bool:
         """After a refusal its room doubles with each rest, so that the whole queue is not thrown at it."""

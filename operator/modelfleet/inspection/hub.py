@@ -7,7 +7,9 @@ import ssl
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from huggingface_hub import get_session, get_token
@@ -71,18 +73,13 @@ class HubRepository:
             raise self._unreachable("its answer is not a hub's") from error
 
     def read(self, file: str, start: int, count: int) -> bytes:
-        return self._get(f"/{quote(self.name)}/resolve/{self.commit}/{quote(file)}", start, count)
+        return self._get(self._path_of(file), start, count)
 
     def stream(self, file: str, start: int) -> Iterator[bytes]:
         """From `start` to the file's end, in one try."""
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-        if self._token:
-            headers["Authorization"] = f"Bearer {self._token}"
-        url = f"{self._endpoint}/{quote(self.name)}/resolve/{self.commit}/{quote(file)}"
         try:
-            with get_session().stream(
-                "GET", url, headers=headers, timeout=_SILENCE_SECONDS, follow_redirects=True
-            ) as reply:
+            with self._open(self._path_of(file), headers, _SILENCE_SECONDS) as reply:
                 if reply.status_code not in (200, 206):
                     raise self._refusal(reply.status_code, reply.headers.get("x-error-code", ""), False)
                 skip = start if reply.status_code == 200 else 0
@@ -93,6 +90,16 @@ class HubRepository:
             raise
         except Exception as error:
             raise self._unreachable(_cause(error)) from None
+
+    def _path_of(self, file: str) -> str:
+        return f"/{quote(self.name)}/resolve/{self.commit}/{quote(file)}"
+
+    def _open(self, path: str, headers: dict[str, str], wait_seconds: float) -> AbstractContextManager[Any]:
+        # The client drops the token on leaving the hub.
+        token = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        return get_session().stream(
+            "GET", self._endpoint + path, headers=headers | token, timeout=wait_seconds, follow_redirects=True
+        )
 
     def _get(self, path: str, start: int, count: int, listing: bool = False) -> bytes:
         began = time.monotonic()
@@ -111,13 +118,8 @@ class HubRepository:
         headers = (
             {} if listing else {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
         )
-        if self._token:
-            headers["Authorization"] = f"Bearer {self._token}"  # The client drops it on leaving the hub.
         deadline = time.monotonic() + _REQUEST_SECONDS
-        url = self._endpoint + path
-        with get_session().stream(
-            "GET", url, headers=headers, timeout=_WAIT_SECONDS, follow_redirects=True
-        ) as reply:
+        with self._open(path, headers, _WAIT_SECONDS) as reply:
             if reply.status_code == 416:
                 return b""
             if reply.status_code not in (200, 206):

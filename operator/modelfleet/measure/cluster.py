@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
-import aiohttp
 import yaml
 from kubernetes.aio import config
 from pydantic import ValidationError
@@ -15,7 +15,8 @@ from modelfleet.api.spec import Spec
 from modelfleet.api.status import Status
 from modelfleet.api.units import duration_seconds
 from modelfleet.controller import kinds
-from modelfleet.controller.kube import ApiError, Kube, connect
+from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube, connect
+from modelfleet.controller.seen import true_condition
 from modelfleet.manifests.names import COMPONENT_LABEL, SERVICE_LABEL, label_value
 from modelfleet.measure.bench.record import Objective, Setup
 from modelfleet.measure.errors import MeasureError
@@ -34,7 +35,7 @@ class Live:
     def key(self) -> ServiceKey:
         return ServiceKey(self.resource["metadata"]["namespace"], self.resource["metadata"]["name"])
 
-    @property
+    @cached_property
     def spec(self) -> Spec:
         try:
             return Spec.model_validate(self.resource["spec"])
@@ -43,7 +44,7 @@ class Live:
                 f"{self.key}: {describe_errors(error, 'spec')}. Upgrade this command."
             ) from None
 
-    @property
+    @cached_property
     def status(self) -> Status:
         return Status.model_validate(self.resource.get("status", {}))
 
@@ -91,7 +92,7 @@ async def logged_in() -> AsyncIterator[Kube]:
     except ApiError as error:
         hint = " Is modelfleet installed in this cluster?" if error.status == 404 else ""
         raise MeasureError(f"the API server refused: {str(error).strip()}.{hint}") from None
-    except (aiohttp.ClientError, TimeoutError) as error:
+    except UNREACHABLE as error:
         raise MeasureError(f"the API server does not answer: {str(error) or 'timed out'}") from None
 
 
@@ -112,9 +113,7 @@ async def find_service(kube: Kube, name: str, namespace: str | None) -> Live:
 
 
 def is_ready(pod: Json) -> bool:
-    conditions = pod.get("status", {}).get("conditions", [])
-    is_up = any((one["type"], one["status"]) == ("Ready", "True") for one in conditions)
-    return is_up and "deletionTimestamp" not in pod["metadata"]
+    return bool(true_condition(pod, "Ready")) and "deletionTimestamp" not in pod["metadata"]
 
 
 async def engine_pods(kube: Kube, key: ServiceKey) -> list[Json]:

@@ -132,6 +132,12 @@ def _whole_pages(pool_bytes: int, cache: Cache) -> int:
     return pool_bytes // (cache.token_bytes * cache.page_tokens) * cache.page_tokens
 
 
+def draft_refusal(model: ModelFacts, padding_tokens: int = 0) -> str | None:
+    if model.draft and abs(model.draft.vocab_size - model.vocab_size) > padding_tokens:
+        return f"use a draft model of {model.draft.vocab_size} tokens for one of {model.vocab_size}"
+    return None
+
+
 def _activation_bytes(on: Deployment, seqs: int, step_tokens: int, bytes_per_logit: int) -> int:
     """The forward pass and the sampler run in turn, so the peak is the greater of the two."""
     model, gpus, speculative = on.model, on.gpus or 1, on.spec.engine.speculative
@@ -154,8 +160,8 @@ class _Bundled(EngineProfile):
         return model.model_copy(update={"context_tokens": min(filter(None, limits), default=None)})
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
-        if model.draft and abs(model.draft.vocab_size - model.vocab_size) > _VOCABULARY_PADDING:
-            return f"use a draft model of {model.draft.vocab_size} tokens for one of {model.vocab_size}"
+        if refusal := draft_refusal(model, _VOCABULARY_PADDING):
+            return refusal
         if model.draft and model.draft.quantization and spec.engine.quantization:
             return "apply engine.quantization beside a draft model that is already quantised"
         if model.architecture in footprint.ARCHITECTURES and model.bundled.refusal and not model.gguf_file:
@@ -234,9 +240,7 @@ class _Vllm(EngineProfile):
     """vLLM 0.32, or the release that the tag of `engine.image` names."""
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
-        if model.draft and model.draft.vocab_size != model.vocab_size:
-            return f"use a draft model of {model.draft.vocab_size} tokens for one of {model.vocab_size}"
-        return super().refusal(spec, model)
+        return draft_refusal(model) or super().refusal(spec, model)
 
     def card_refusal(self, model: ModelFacts, compute_capability: float | None) -> str | None:
         if compute_capability is None or compute_capability >= 8:

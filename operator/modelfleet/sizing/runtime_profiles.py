@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from modelfleet.api.spec import Spec
 from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.memory import GIB, MIB, Cache, ceil_div
-from modelfleet.sizing.profiles import BUNDLED, VLLM, Deployment, EngineProfile
+from modelfleet.sizing.profiles import BUNDLED, VLLM, Deployment, EngineProfile, draft_refusal
 
 _GRAPH_SEQS = 256
 _LLAMACPP_SEQS = 256
@@ -20,9 +20,7 @@ class _GpuOnly(EngineProfile):
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
         if spec.hardware.cpu:
             return "run on hardware.cpu"
-        if model.draft and model.draft.vocab_size != model.vocab_size:
-            return f"use a draft model of {model.draft.vocab_size} tokens for one of {model.vocab_size}"
-        return super().refusal(spec, model)
+        return draft_refusal(model) or super().refusal(spec, model)
 
     def card_refusal(self, model: ModelFacts, compute_capability: float | None) -> str | None:
         too_old = compute_capability is not None and compute_capability < 8

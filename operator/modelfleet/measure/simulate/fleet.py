@@ -5,14 +5,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from modelfleet.gateway.routing import UNCACHED_TOKENS_AS_ONE_REQUEST
 from modelfleet.measure.simulate.engine import Engine, Job
 from modelfleet.scaling.load import ROUND_SECONDS, GatewayLoad, Load, Sample, TokenRates
 
 Policy = Callable[[Sample, int], int]
 """From a round's load and the present replicas, starting ones included, to the replicas wanted."""
-
-# The gateway's own weighing of a prompt that a replica has yet to answer.
-_UNANSWERED_TOKENS_AS_ONE_REQUEST = 2000
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,7 @@ class Fleet:
         self._routing_loads[index] = (
             math.inf
             if is_full
-            else engine.in_flight + engine.unanswered_tokens / _UNANSWERED_TOKENS_AS_ONE_REQUEST
+            else engine.in_flight + engine.unanswered_tokens / UNCACHED_TOKENS_AS_ONE_REQUEST
         )
 
     def _end_step(self, index: int, now: float) -> None:

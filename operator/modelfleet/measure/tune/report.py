@@ -46,13 +46,17 @@ def cells(run: BenchRecord) -> list[str]:
     ]
 
 
-def marks(tuning: Tuning, trial: Trial) -> str:
+def _marks(tuning: Tuning, trial: Trial) -> str:
     names = [
         name
         for name, limits in (("current", tuning.current), ("knee", tuning.knee))
         if limits == trial.limits
     ]
     return f" ({', '.join(names)})" if names else ""
+
+
+def row_name(tuning: Tuning, trial: Trial) -> str:
+    return f"{trial.limits.max_num_seqs} / {trial.limits.max_num_batched_tokens}{_marks(tuning, trial)}"
 
 
 def patch_yaml(tuning: Tuning) -> str:
@@ -121,7 +125,7 @@ def _section(tuning: Tuning, heading: str, trials: Sequence[Trial], swept: str) 
     coloured = list(zip(ordered, cycle(_COLOURS), strict=False))
     yield f'<h2>{heading}</h2><p class="legend">'
     for trial, colour in coloured:
-        name = f"{getattr(trial.limits, swept)}{marks(tuning, trial)}"
+        name = f"{getattr(trial.limits, swept)}{_marks(tuning, trial)}"
         yield f'<span><b style="color:{colour}">━━</b> {name}</span>'
     yield '</p><div class="plots">'
     for field, label in (("ttft_seconds", "p99 first token"), ("tpot_seconds", "p99 time per token")):
@@ -158,7 +162,7 @@ def _table(tuning: Tuning) -> Iterator[str]:
         ]
         if trial.error:
             rows.append(f'<td class="fault miss" colspan="{1 + len(COLUMNS)}">{escape(trial.error)}</td>')
-        name = f"{trial.limits.max_num_seqs} / {trial.limits.max_num_batched_tokens}{marks(tuning, trial)}"
+        name = row_name(tuning, trial)
         yield f'<tbody class="{"picked" * (trial.limits == tuning.knee)}">'
         yield f'<tr><th rowspan="{len(rows)}">{name}</th>'
         yield "</tr><tr>".join(rows) + "</tr></tbody>"

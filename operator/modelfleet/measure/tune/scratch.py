@@ -6,13 +6,11 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-import aiohttp
-
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.plan import Plan
 from modelfleet.controller import kinds
-from modelfleet.controller.kube import ApiError, Kube
+from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube
 from modelfleet.manifests.names import child_name
 from modelfleet.measure.bench.run import Target
 from modelfleet.measure.cluster import Live, engine_pods, is_ready
@@ -26,7 +24,6 @@ from modelfleet.runtimes.base import PORT
 _POLL_SECONDS = 1
 _RENEW_SECONDS = 60
 _REMOVAL_DELAYS_SECONDS = (0, 1, 3, 9)
-_BLIPS = (aiohttp.ClientError, TimeoutError)
 
 
 class Scratch:
@@ -86,14 +83,14 @@ class Scratch:
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
             patch = {"spec": {"ttlSecondsAfterFinished": int(time.time() - started) + LEASE_SECONDS}}
-            with suppress(ApiError, *_BLIPS):
+            with suppress(ApiError, *UNREACHABLE):
                 await self._kube.merge(kinds.JOBS, *self.key, patch)
 
     async def _remove_after(self, creating: asyncio.Task[None]) -> None:
         await asyncio.wait([creating])
         for delay in _REMOVAL_DELAYS_SECONDS:
             await asyncio.sleep(delay)
-            with suppress(ApiError, *_BLIPS):
+            with suppress(ApiError, *UNREACHABLE):
                 if copy := await self._kube.get(kinds.INFERENCE_SERVICES, *self.key):
                     await self._kube.delete(kinds.INFERENCE_SERVICES, copy["metadata"])
                 break
@@ -101,7 +98,7 @@ class Scratch:
             command = f"kubectl --namespace {self.key.namespace} delete mfs {self.key.name}"
             self._tell(f"The scratch copy could not be removed. Run: {command}")
             return
-        with suppress(ApiError, *_BLIPS):  # It expires anyway.
+        with suppress(ApiError, *UNREACHABLE):  # It expires anyway.
             if job := await self._kube.get(kinds.JOBS, *self.key):
                 await self._kube.delete(kinds.JOBS, job["metadata"])
         if copy:
@@ -110,7 +107,7 @@ class Scratch:
     async def _started(self, limit_seconds: float) -> tuple[Live, Json]:
         deadline, waiting_for = time.monotonic() + limit_seconds, "The operator has not seen it."
         while time.monotonic() < deadline:
-            with suppress(*_BLIPS):
+            with suppress(*UNREACHABLE):
                 if (resource := await self._kube.get(kinds.INFERENCE_SERVICES, *self.key)) is None:
                     raise ApiError(410, f"the scratch copy {self.key} was deleted")
                 status = (copy := Live(resource)).status
