@@ -25,23 +25,13 @@ from modelfleet.sizing.config import facts_from_config
 from modelfleet.sizing.planner import size_service
 from modelfleet.sizing.profiles import VLLM
 from modelfleet.sizing.supply import catalogue_supply
+from tests.models import LLAMA_8B
 
 PAGE = Path(__file__).parents[1] / "docs/scaling.md"
 FILES = {
     "conversation": "AzureLLMInferenceTrace_conv.csv",
     "code": "AzureLLMInferenceTrace_code.csv",
     "Mooncake": "conversation_trace.jsonl",
-}
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
 }
 MOST_REPLICAS = 32
 COLD_STARTS = (30, 120)

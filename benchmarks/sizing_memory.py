@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from e2e.cluster.host import peak_resident_bytes
 from tests.sizing.planned_engine import kv_cache_tokens, planned_engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,9 +69,7 @@ def main():
         with planned_engine(MODEL, **fields) as (plan, server):
             load_fully(server, plan)
             got = kv_cache_tokens(server)
-            peak = 1024 * int(
-                re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
-            )
+            peak = peak_resident_bytes(server.process.pid)
         share = peak / plan.memory_bytes
         missed |= got != plan.kv_cache_tokens or not 0.8 <= share <= 1
         cells = name, plan.kv_cache_tokens, got, plan.memory_bytes >> 20, peak >> 20, f"{share:.0%}"

@@ -62,8 +62,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.timeout(_TIMEOUT_SECONDS))
-            # The openai client's word for /v1/completions, which takes prompts of an exact length.
-            item.add_marker(pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"))
 
 
 @pytest.hookimpl(wrapper=True)

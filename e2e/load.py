@@ -3,9 +3,9 @@
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from openai import Stream
 from openai.types import Completion
@@ -31,7 +31,7 @@ def open_stream(service: Service, prompt_tokens: int, output_tokens: int) -> Str
 
 def open_a_stream_on_each_pod(service: Service, output_tokens: int) -> dict[str, Stream[Completion]]:
     """By pod. Two gateway pods may choose the same replica, so a stream beside another is dropped."""
-    pods = [pod["metadata"]["name"] for pod in service.engine_pods()]
+    pods = service.pod_names()
     streams: dict[str, Stream[Completion]] = {}
 
     def running_once_settled() -> dict[str, float] | None:
@@ -57,15 +57,23 @@ def read_to_the_end(stream: Stream[Completion], output_tokens: int) -> None:
         raise AssertionError(f"A stream of {output_tokens} tokens was cut: it ended with {reasons}, {usage}")
 
 
+def steady_load(
+    service: Service, *, clients: int, prompt_tokens: int, output_tokens: int
+) -> AbstractContextManager[None]:
+    return repeating(
+        lambda: read_to_the_end(open_stream(service, prompt_tokens, output_tokens), output_tokens), clients
+    )
+
+
 @contextmanager
-def steady_load(service: Service, *, clients: int, prompt_tokens: int, output_tokens: int) -> Iterator[None]:
+def repeating(request: Callable[[], None], clients: int) -> Iterator[None]:
     """Keep a request in flight for each client. Leaving the block lets them finish, and checks them all."""
     ending = threading.Event()
     deadline = time.monotonic() + PATIENCE_SECONDS
 
     def client() -> None:
         while not ending.is_set() and time.monotonic() < deadline:
-            read_to_the_end(open_stream(service, prompt_tokens, output_tokens), output_tokens)
+            request()
 
     with ThreadPoolExecutor(clients) as threads:
         running = [threads.submit(client) for _ in range(clients)]

@@ -83,6 +83,9 @@ class Service:
         pods = self.children("pods")
         return [pod for pod in pods if pod["metadata"]["labels"]["app.kubernetes.io/component"] == "engine"]
 
+    def pod_names(self) -> list[str]:
+        return [pod["metadata"]["name"] for pod in self.engine_pods()]
+
     def events(self, about: str | None = None) -> list[Manifest]:
         return self._list("events", f"--field-selector=involvedObject.name={about or self.name}")
 

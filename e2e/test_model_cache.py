@@ -45,7 +45,7 @@ def test_replicas_share_one_download_which_a_pvc_model_then_reads(service_named,
     service = service_named("vllm").apply(on_cpu(replicas=2, modelCache={"claimName": claim}))
     service.wait_until_it_answers().wait_for_ready_replicas(2)
     assert "Paris" in service.ask("What is the capital of France?")
-    pods = [pod["metadata"]["name"] for pod in service.engine_pods()]
+    pods = service.pod_names()
     logs = [service.kubectl("logs", pod, "--container=download") for pod in pods]
     assert sorted("Downloading" in log for log in logs) == [False, True], logs
     assert service.event_messages("Downloading")

@@ -37,10 +37,6 @@ def every_answer_right(service):
     assert {"Paris" in answer for answer in asking.result()} == {True}
 
 
-def pod_names(service):
-    return [pod["metadata"]["name"] for pod in service.engine_pods()]
-
-
 def wait_for_undoing(service):
     service.wait_for("RolledBack", lambda: service.status()["state"] == "RolledBack")
     return service.condition("Stalled")["message"]
@@ -53,15 +49,15 @@ def test_the_gate_turns_back_a_degraded_model_and_passes_a_quantised_one_with_no
     service = service_named("chat")
     service.kubectl("create", "configmap", "evals", f"--from-literal=cases.csv={CASES}")
     service.apply(on_cpu(replicas=1, qualityGate=GATE)).wait_until_it_answers()
-    (first,) = pod_names(service)
+    (first,) = service.pod_names()
 
     with every_answer_right(service):
         service.change(model=DEGRADED)
         assert "failed the quality gate" in wait_for_undoing(service)
-        assert first in pod_names(service)
+        assert first in service.pod_names()
 
         service.change(model=SMOLLM, engine={"quantization": "int8"})
-        service.wait_for("the old replica to go", lambda: first not in pod_names(service))
+        service.wait_for("the old replica to go", lambda: first not in service.pod_names())
 
     assert service.status()["state"] == "Ready"
     assert "On 5 cases" in service.event_messages("GatePassed")[0]

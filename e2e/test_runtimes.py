@@ -1,14 +1,12 @@
 """Real llama.cpp and real Ollama in pods, behind the gateway."""
 
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
+from e2e.load import repeating
 from e2e.other_runtimes import gguf_smollm, provide_image
-from e2e.service import PATIENCE_SECONDS, on_cpu
+from e2e.service import on_cpu
 
 pytestmark = pytest.mark.slow
 
@@ -33,22 +31,11 @@ def finish_reasons(stream):
     return [choice.finish_reason for chunk in stream for choice in chunk.choices if choice.finish_reason]
 
 
-@contextmanager
 def load(service, clients):
-    ending, deadline = threading.Event(), time.monotonic() + PATIENCE_SECONDS
+    def request():
+        assert finish_reasons(open_stream(service, 8)) == ["length"]
 
-    def client():
-        while not ending.is_set() and time.monotonic() < deadline:
-            assert finish_reasons(open_stream(service, 8)) == ["length"]
-
-    with ThreadPoolExecutor(clients) as threads:
-        running = [threads.submit(client) for _ in range(clients)]
-        try:
-            yield
-        finally:
-            ending.set()
-            for outcome in running:
-                outcome.result()
+    return repeating(request, clients)
 
 
 @pytest.mark.parametrize("runtime", SIGNALS)

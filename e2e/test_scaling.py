@@ -9,10 +9,6 @@ KV_USE = "vllm:kv_cache_usage_perc"
 ONE_OR_TWO = {"minReplicas": 1, "maxReplicas": 2, "headroom": 0}
 
 
-def pod_names(service):
-    return [pod["metadata"]["name"] for pod in service.engine_pods()]
-
-
 def tokens_that_outlast_a_scale_down(service, pod):
     """The operator's next look and the pod's preStop pause take about 8 seconds.
 
@@ -30,13 +26,13 @@ def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
             autoscaling={**ONE_OR_TWO, "targetQueueLength": 2, "targetKVUtilization": 1},
         )
     )
-    (first_pod,) = pod_names(service.wait_until_it_answers())
+    (first_pod,) = service.wait_until_it_answers().pod_names()
     long_tokens = tokens_that_outlast_a_scale_down(service, first_pod)
     assert service.status()["scaling"]["desiredReplicas"] == 1
 
     with steady_load(service, clients=8, prompt_tokens=8, output_tokens=12):
         service.wait_for_ready_replicas(2)
-        (second_pod,) = set(pod_names(service)) - {first_pod}
+        (second_pod,) = set(service.pod_names()) - {first_pod}
         service.wait_for("the new pod to share the load", lambda: service.gauge(second_pod, RUNNING))
     assert service.event_messages("QueueLength")
     assert not service.event_messages("KVUtilization")
@@ -57,9 +53,9 @@ def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
         for reader in readers:
             reader.result()
 
-    service.wait_for("the drained pod to exit", lambda: leaving not in pod_names(service))
+    service.wait_for("the drained pod to exit", lambda: leaving not in service.pod_names())
     assert service.event_messages("LowLoad")
-    assert len(pod_names(service)) == 1
+    assert len(service.pod_names()) == 1
 
 
 def test_kv_pressure_with_no_queue_adds_a_replica_until_the_load_ends(service_named):
@@ -69,7 +65,7 @@ def test_kv_pressure_with_no_queue_adds_a_replica_until_the_load_ends(service_na
             autoscaling={**ONE_OR_TWO, "targetKVUtilization": 0.5, "scaleDownDelay": "8s"},
         )
     )
-    (first_pod,) = pod_names(service.wait_until_it_answers())
+    (first_pod,) = service.wait_until_it_answers().pod_names()
     assert service.status()["scaling"]["desiredReplicas"] == 1
     # Enough requests to pass the target, yet all of them fit at once, so none has to wait.
     clients = service.status()["plan"]["kvCacheTokens"] // 256

@@ -1,7 +1,6 @@
 """Starts one server, puts it under each load in turn, and stops it."""
 
 import itertools
-import re
 import statistics
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from pathlib import Path
 from benchmarks.engine import text
 from benchmarks.engine.client import RefusedError, Reply, complete
 from benchmarks.engine.llama_cpp import LlamaCpp
-from e2e.cluster.host import free_ports
+from e2e.cluster.host import free_ports, peak_resident_bytes
 from modelfleet_engine import footprint
 from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.source import ModelSource
@@ -108,10 +107,8 @@ def started(server: Server) -> Iterator[tuple[subprocess.Popen[bytes], int, floa
 
 def peak_bytes(pid: int) -> int:
     """The peak resident memory of a process, plus its children's."""
-    own = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    assert own
     children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-    return int(own[1]) * 1024 + sum(peak_bytes(int(child)) for child in children.split())
+    return peak_resident_bytes(pid) + sum(peak_bytes(int(child)) for child in children.split())
 
 
 def _summary(replies: Sequence[Reply]) -> Load:

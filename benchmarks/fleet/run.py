@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.fleet.stand_ins import engine_ports, finish_job, in_parallel, start_replica
 from e2e.cluster.client import Client
+from e2e.cluster.host import peak_resident_bytes
 from e2e.cluster.tools import tool
 from modelfleet.api.base import Json
 from modelfleet.controller import kinds
@@ -60,7 +61,7 @@ async def measure(cluster: Client, directory: Path, services: int) -> Figures:
         async with _watching(cluster, kinds.DEPLOYMENTS) as watch:
             await watch.until(services, lambda _: True)
             edits = sorted([await _edit(kube, watch, n * 7 % services, 2 + n) for n in range(_EDITS)])
-            peak_bytes = _peak_bytes(operator.process.pid)
+            peak_bytes = peak_resident_bytes(operator.process.pid)
             async with _running(standby, "holds the Lease"):
                 operator.process.kill()
                 takeover_seconds = await _seconds_until_logged(standby, "watching")
@@ -219,8 +220,3 @@ async def _edit(kube: Kube, watch: _Watch, number: int, replicas: int) -> float:
     seconds = time.monotonic() - started
     await asyncio.sleep(0.1)
     return seconds
-
-
-def _peak_bytes(pid: int) -> int:
-    (kib,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(kib) * 1024

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import random
-import re
 import statistics
 import sys
 import time
@@ -12,6 +11,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from benchmarks.gateway import instant_engine
+from e2e.cluster.host import peak_resident_bytes
 from tests.gateway.harness import gateway_on_stand_in
 
 _HEADERS = {"Authorization": "Bearer sk-benchmark", "Content-Type": "application/json"}
@@ -87,7 +87,7 @@ async def many_streams(directory):
             at_once = max(at_once, await gateway.metric("in_flight_requests"))
         results = streams.result()
         cpu_seconds = _cpu_seconds(gateway.process.pid) - cpu_before
-        peak_bytes = _peak_bytes(gateway.process.pid)
+        peak_bytes = peak_resident_bytes(gateway.process.pid)
     tokens = sum(count for _, _, count in results)
     slowest = min((count - 1) / (end - first) for first, end, count in results)
     print("| Streams at once | Tokens delivered | Slowest stream | Peak memory | CPU a token |")
@@ -102,7 +102,3 @@ async def many_streams(directory):
 def _cpu_seconds(pid):
     user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-def _peak_bytes(pid):
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])

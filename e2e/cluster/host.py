@@ -54,6 +54,11 @@ def locked(name: str) -> Iterator[None]:
         yield
 
 
+def peak_resident_bytes(pid: int) -> int:
+    (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kib) * 1024
+
+
 def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]

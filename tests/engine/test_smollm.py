@@ -1,14 +1,13 @@
 """A real model, by its hub id, through the real server and client."""
 
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
+from e2e.cluster.host import peak_resident_bytes
 from modelfleet_engine import footprint
 from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.source import ModelSource
@@ -54,7 +53,7 @@ def test_int8_answers_and_stays_within_its_planned_memory():
 
     with serving(SMOLLM, *flags, "--max-num-batched-tokens=128") as server, ThreadPoolExecutor(12) as pool:
         answers = list(pool.map(lambda question: ask(server, question), QUESTIONS * 4))
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        peak_bytes = peak_resident_bytes(server.process.pid)
 
     assert "Paris" in answers[0].choices[0].message.content
-    assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 <= planned_bytes
+    assert peak_bytes <= planned_bytes

@@ -1,4 +1,4 @@
-"""The real command against a real API server. e2e/test_measuring.py runs a whole sweep on real pods."""
+"""The real command against a real API server. e2e/test_tuning.py runs a whole sweep on real pods."""
 
 import signal
 import subprocess
