@@ -42,7 +42,7 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 
 # Two lanes side by side, since tests on a cluster mostly wait and the others mostly compute.
-ON_A_CLUSTER := tests/controller tests/chart e2e
+ON_A_CLUSTER := tests/controller tests/upgrade tests/chart e2e
 
 test: MARKS := not slow
 test test-all: lint

@@ -21,6 +21,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          # The upgrade tests run the released code, which they take from git.
+          fetch-depth: 0
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
