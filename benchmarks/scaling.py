@@ -15,16 +15,16 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.measure.simulate.outcome import Outcome
+from modelfleet.hardware.supply import catalogue_supply
+from modelfleet.measure.simulate.outcome import SimulationResult
 from modelfleet.measure.simulate.policies import OWN_POLICY, RIVALS
 from modelfleet.measure.simulate.replay import PlannedService, replay
 from modelfleet.measure.traces import TraceRequest, read_trace, scale_rate
-from modelfleet.settings import Settings
-from modelfleet.sizing.config import facts_from_config
+from modelfleet.model.config import facts_from_config
 from modelfleet.sizing.planner import size_service
 from modelfleet.sizing.profiles import VLLM
-from modelfleet.sizing.supply import catalogue_supply
 from tests.models import LLAMA_8B
 
 PAGE = Path(__file__).parents[1] / "docs/scaling.md"
@@ -107,9 +107,9 @@ class Scenario:
             self.trace = scale_rate(read_trace(files[traffic.trace]), traffic.rate)
         self.service = planned_for(traffic, self.trace)
         self.slowest_seconds_an_hour = 0.0
-        self._fixed: dict[int, Outcome] = {}
+        self._fixed: dict[int, SimulationResult] = {}
 
-    def run(self, policy: str, cold_start_seconds: float) -> Outcome:
+    def run(self, policy: str, cold_start_seconds: float) -> SimulationResult:
         gc.collect()
         started = time.process_time()
         outcome = replay(self.service, self.trace, policy, cold_start_seconds)
@@ -118,12 +118,12 @@ class Scenario:
         print(f"{self.traffic.name}, {cold_start_seconds} s, {policy}: {cell(outcome)}", file=sys.stderr)
         return outcome
 
-    def fixed(self, replicas: int) -> Outcome:
+    def fixed(self, replicas: int) -> SimulationResult:
         if replicas not in self._fixed:
             self._fixed[replicas] = self.run(f"fixed:{replicas}", 0)
         return self._fixed[replicas]
 
-    def smallest_fixed(self, miss_rate: float) -> Outcome:
+    def smallest_fixed(self, miss_rate: float) -> SimulationResult:
         replicas = 8
         while replicas < MOST_REPLICAS and self.fixed(replicas).slo_miss_rate > miss_rate:
             replicas += 1
@@ -132,7 +132,7 @@ class Scenario:
         return self.fixed(replicas)
 
 
-def cell(outcome: Outcome) -> str:
+def cell(outcome: SimulationResult) -> str:
     return (
         f"{100 * outcome.slo_miss_rate:.{2 if outcome.slo_miss_rate < 0.1 else 0}f} / {outcome.gpu_hours:.1f}"
     )

@@ -20,10 +20,8 @@ RUN python3 -m venv /opt/modelfleet \
 
 COPY operator/modelfleet /opt/modelfleet/src/modelfleet
 # The engine's tensor-free parts, which the planner and the simulator run.
-COPY engine-image/modelfleet_engine/__init__.py engine-image/modelfleet_engine/errors.py \
-     engine-image/modelfleet_engine/*footprint.py /opt/modelfleet/src/modelfleet_engine/
-COPY engine-image/modelfleet_engine/model/__init__.py engine-image/modelfleet_engine/model/*config.py \
-     engine-image/modelfleet_engine/model/rope.py /opt/modelfleet/src/modelfleet_engine/model/
+COPY engine-image/modelfleet_engine/__init__.py /opt/modelfleet/src/modelfleet_engine/
+COPY engine-image/modelfleet_engine/spec /opt/modelfleet/src/modelfleet_engine/spec
 COPY engine-image/modelfleet_engine/scheduling /opt/modelfleet/src/modelfleet_engine/scheduling
 RUN python -m compileall -q --invalidation-mode unchecked-hash /opt/modelfleet/src \
  && chmod -R a+rX /opt/modelfleet/src

@@ -12,14 +12,14 @@ import numpy as np
 from benchmarks.engine import text
 from benchmarks.engine.llama_cpp import LlamaCpp
 from modelfleet_engine.backends.native.backend import NativeBackend
-from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.model.checkpoint import Checkpoint
-from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
 from modelfleet_engine.scheduling.request import Sampling
 from modelfleet_engine.scheduling.step import Chunk
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec.config import parse_config
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 WINDOW_TOKENS = 512
 WINDOWS = 12
@@ -29,7 +29,7 @@ SCORED_TOKENS = WINDOW_TOKENS // 2 - 1
 def of_engine(folder: Path, threads: int, quantization: str | None, kv_cache_dtype: str = "auto") -> float:
     source = ModelSource(str(folder))
     config = parse_config(source.read_json("config.json"))
-    settings = Settings(
+    settings = EngineSettings(
         model=source.name,
         threads=threads,
         quantization=quantization,

@@ -15,9 +15,9 @@ from benchmarks.engine import text
 from benchmarks.engine.client import RefusedError, Reply, complete
 from benchmarks.engine.llama_cpp import LlamaCpp
 from e2e.cluster.host import free_ports, peak_resident_bytes
-from modelfleet_engine import footprint
-from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.source import ModelSource
+from modelfleet_engine.spec import footprint
+from modelfleet_engine.spec.config import parse_config
 
 TOKENS = 128
 SEQUENCES = 32

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.engine.limits import Limits
 from benchmarks.engine.serving import SEQUENCES, Run
-from modelfleet_engine import footprint
+from modelfleet_engine.spec import footprint
 
 DOCUMENT = Path(__file__).parents[2] / "docs" / "engine-speed.md"
 

@@ -18,9 +18,9 @@ from benchmarks.fleet.stand_ins import engine_ports, finish_job, in_parallel, st
 from e2e.cluster.client import Client
 from e2e.cluster.host import peak_resident_bytes
 from e2e.cluster.tools import tool
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
-from modelfleet.controller import kinds
-from modelfleet.controller.kube import Kube, connect
+from modelfleet.kube.client import Kube, connect
 from tests.controller.harness import ON_CPU, Namespace, Operator
 
 _NAMESPACE = "fleet"

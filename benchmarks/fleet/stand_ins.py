@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
-from modelfleet.controller import kinds
-from modelfleet.controller.kube import Kube
+from modelfleet.kube.client import Kube
 from tests.controller.harness import report_of
 from tests.controller.kubelet import status_for
 from tests.controller.stand_in_pods import gauges

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modelfleet_engine.backends.torch.batches import Limits, Packer
+from modelfleet_engine.backends.torch.batches import BatchLimits, BatchPacker
 from modelfleet_engine.backends.torch.devices import Device
 from modelfleet_engine.backends.torch.operations import HeadNorms, LayerCache, PackedMatrix, Rotation
 from modelfleet_engine.backends.torch.plain import PlainOperations, expanded
-from modelfleet_engine.footprint import PAGE_TOKENS
-from modelfleet_engine.gpu_footprint import EXPAND_FROM_TOKENS, packed_layout
 from modelfleet_engine.scheduling.pages import pages_for
 from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
+from modelfleet_engine.spec.gpu_footprint import EXPAND_FROM_TOKENS, packed_layout
 
 _PLAIN = PlainOperations()
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -149,8 +149,8 @@ def _attend(
         stale[0] = torch.nan
         for chunk in chunks:
             stale[chunk.pages[-1], :, (chunk.end_position - 1) % PAGE_TOKENS + 1 :] = torch.nan
-    limits = Limits(1 << 20, 1 << 20, 1 << 20, page_count, 1)
-    step = Packer(limits, device.operations.tile_tokens(heads.group, heads.size), buckets).pack(chunks)
+    limits = BatchLimits(1 << 20, 1 << 20, 1 << 20, page_count, 1)
+    step = BatchPacker(limits, device.operations.tile_tokens(heads.group, heads.size), buckets).pack(chunks)
     queries = torch.randn(step.layout.tokens, heads.kv_heads * heads.group, heads.size).to(device.dtype)
     actual, batch = _on(device, queries), step.layout.batch(_on(device, torch.from_numpy(step.values)))
     device.operations.attend(actual, _on(device, cache), batch, window)

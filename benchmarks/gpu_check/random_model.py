@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modelfleet_engine.model.checkpoint import Checkpoint, StoredTensor
-from modelfleet_engine.model.config import ModelConfig, parse_config
 from modelfleet_engine.model.decoder import DecoderWeights, locate_weights
+from modelfleet_engine.spec.config import ModelConfig, parse_config
 
 LLAMA_8B: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],

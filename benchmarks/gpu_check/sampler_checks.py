@@ -13,7 +13,7 @@ from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.devices import Device
 from modelfleet_engine.model.sampling import sample_chunks
 from modelfleet_engine.scheduling.request import Sampling
-from modelfleet_engine.scheduling.step import Chunk, History, Sampled
+from modelfleet_engine.scheduling.step import Chunk, Sampled, TokenHistory
 
 
 def random_step(seed: int, chunk_count: int, vocab_size: int) -> tuple[Tensor, list[Chunk]]:
@@ -46,7 +46,7 @@ def random_step(seed: int, chunk_count: int, vocab_size: int) -> tuple[Tensor, l
                     frequency_penalty=chance.choice([0, 0.75, -0.5]),
                     presence_penalty=0.5,
                 )
-                chunk = chunk._replace(sampling=sampling, history=History(seen, chance.choice([2, 9])))
+                chunk = chunk._replace(sampling=sampling, history=TokenHistory(seen, chance.choice([2, 9])))
             case "grammar":
                 chunk = chunk._replace(allowed=chance.randbytes(-(-vocab_size // 32) * 4))
         chunks.append(chunk)

@@ -9,16 +9,16 @@ import torch
 
 from benchmarks.gpu_check.loads import Load
 from benchmarks.gpu_check.random_model import random_model
-from modelfleet_engine import gpu_footprint
 from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.backend import TorchBackend
 from modelfleet_engine.backends.torch.devices import Device
 from modelfleet_engine.backends.torch.startup import DEFAULT_UTILIZATION, worst_step
-from modelfleet_engine.footprint import PAGE_TOKENS, Dimensions
 from modelfleet_engine.scheduling.request import Request
-from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
+from modelfleet_engine.scheduling.scheduler import Scheduler, SchedulerLimits
 from modelfleet_engine.scheduling.step import Chunk
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec import gpu_footprint
+from modelfleet_engine.spec.footprint import PAGE_TOKENS, Dimensions
 
 STEP_TOKENS = 8192
 
@@ -49,7 +49,7 @@ def measure(
     seqs = max(load.requests for load in loads)
     longest = max(load.prompt_tokens + load.output_tokens for load in loads)
     step_tokens = min(STEP_TOKENS, seqs * longest)
-    settings = Settings(
+    settings = EngineSettings(
         model="", max_num_seqs=seqs, max_num_batched_tokens=step_tokens, max_model_len=longest, **flags
     )
     parsed, weights = random_model(config)
@@ -84,9 +84,9 @@ def _run_without_waiting(backend: TorchBackend, device: Device, chunks: list[Chu
     sampler.read(picks, chunks)
 
 
-def _serve(backend: TorchBackend, settings: Settings, load: Load, vocab_size: int) -> list[float]:
+def _serve(backend: TorchBackend, settings: EngineSettings, load: Load, vocab_size: int) -> list[float]:
     """Each step's seconds, from planning to accounting."""
-    limits = Limits(
+    limits = SchedulerLimits(
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         kv_pages=backend.kv_pages,
@@ -106,7 +106,7 @@ def _serve(backend: TorchBackend, settings: Settings, load: Load, vocab_size: in
     return steps
 
 
-def _bytes_read(model: Dimensions, settings: Settings, load: Load) -> int:
+def _bytes_read(model: Dimensions, settings: EngineSettings, load: Load) -> int:
     """The least that decoding one token reads: the weights but the embedding, and the mean context."""
     embedding_bytes = 0 if model.tied_embeddings else 2 * model.vocab_size * model.hidden_size
     context_tokens = load.prompt_tokens + load.output_tokens // 2
@@ -114,7 +114,7 @@ def _bytes_read(model: Dimensions, settings: Settings, load: Load) -> int:
     return gpu_footprint.weights_bytes(model, 1, settings.quantization) - embedding_bytes + kv_bytes
 
 
-def _planned_kv_tokens(model: Dimensions, settings: Settings, total_bytes: int) -> int:
+def _planned_kv_tokens(model: Dimensions, settings: EngineSettings, total_bytes: int) -> int:
     limits = settings.max_num_seqs, settings.max_num_batched_tokens
     taken_bytes = gpu_footprint.weights_bytes(model, 1, settings.quantization)
     taken_bytes += gpu_footprint.overhead_bytes(model, 1, *limits, settings.quantization)

@@ -14,7 +14,7 @@ import torch
 from benchmarks.gpu_check import kernel_checks, peers, sampler_checks, speed
 from benchmarks.gpu_check.loads import LOADS, LONG, Load
 from benchmarks.gpu_check.random_model import FP8, LLAMA_8B
-from modelfleet_engine.backends.torch.devices import Card, Device, Processor, require_cards
+from modelfleet_engine.backends.torch.devices import CudaDevice, Device, Processor, require_cards
 
 _TINY = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -39,7 +39,7 @@ def _findings(stage: str, is_rehearsal: bool) -> Iterator[dict[str, Any]]:
         device.dtype = torch.bfloat16
     else:
         require_cards(1)
-        device = Card(0)
+        device = CudaDevice(0)
     torch.set_num_threads(1 if is_rehearsal else 4)
     match stage:
         case "card":

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from modelfleet_engine.errors import StartupError
-from modelfleet_engine.footprint import KV_CACHE_DTYPES, QUANTIZATIONS
-from modelfleet_engine.settings import Settings, Speculation
+from modelfleet_engine.settings import EngineSettings, Speculation
+from modelfleet_engine.spec.errors import StartupError
+from modelfleet_engine.spec.footprint import KV_CACHE_DTYPES, QUANTIZATIONS
 
 _MAX_SPECULATIVE_TOKENS = 64
 
@@ -65,7 +65,7 @@ def _speculation(text: str) -> Speculation:
     return Speculation(method=method, **config)
 
 
-def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
+def parse_settings(arguments: Sequence[str] | None = None) -> EngineSettings:
     parser = argparse.ArgumentParser(
         prog="modelfleet-engine",
         description="Serve a language model over the OpenAI API.",
@@ -77,20 +77,25 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
     add("model", metavar="MODEL", help="a hub id or a folder")
     add("--revision", help="a branch, tag or commit on the hub (default: main)")
     add("--served-model-name", metavar="NAME", help="the model's name in the API (default: MODEL)")
-    add("--host", help=f"the address to listen on (default: {Settings.host})")
-    add("--port", type=_number(int, 0, 65535), help=f"0 picks a free port (default: {Settings.port})")
+    add("--host", help=f"the address to listen on (default: {EngineSettings.host})")
+    add("--port", type=_number(int, 0, 65535), help=f"0 picks a free port (default: {EngineSettings.port})")
     add(
         "--max-model-len",
         type=count,
         metavar="N",
         help="prompt and output tokens a request (default: the model's limit, or what the KV cache holds)",
     )
-    add("--max-num-seqs", type=count, metavar="N", help=f"requests a step (default: {Settings.max_num_seqs})")
+    add(
+        "--max-num-seqs",
+        type=count,
+        metavar="N",
+        help=f"requests a step (default: {EngineSettings.max_num_seqs})",
+    )
     add(
         "--max-num-batched-tokens",
         type=count,
         metavar="N",
-        help=f"tokens a step (default: {Settings.max_num_batched_tokens})",
+        help=f"tokens a step (default: {EngineSettings.max_num_batched_tokens})",
     )
     add(
         "--kv-cache-memory-bytes",
@@ -140,12 +145,12 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
         dest="shutdown_timeout_seconds",
         type=_number(float, 0, 10**6),
         metavar="SECONDS",
-        help=f"how long requests may take after SIGTERM (default: {Settings.shutdown_timeout_seconds})",
+        help=f"how long requests may take after SIGTERM (default: {EngineSettings.shutdown_timeout_seconds})",
     )
     given = vars(parser.parse_args(arguments))
     if given.get("device") == "cuda":
         given = {"backend": "torch", "max_num_seqs": 256, "max_num_batched_tokens": 2048} | given
-    return Settings(**given)
+    return EngineSettings(**given)
 
 
 def _exit_now(*_: object) -> NoReturn:

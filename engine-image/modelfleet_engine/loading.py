@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from modelfleet_engine.backends.choice import choose_backend
 from modelfleet_engine.backends.drafted import DraftedBackend
 from modelfleet_engine.backends.protocol import Backend
-from modelfleet_engine.errors import StartupError
-from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.model.checkpoint import Checkpoint
-from modelfleet_engine.model.config import ModelConfig, parse_config
 from modelfleet_engine.model.decoder import DecoderWeights, locate_weights
 from modelfleet_engine.model.source import ModelSource
 from modelfleet_engine.model.tokenizer import Tokenizer
 from modelfleet_engine.scheduling.drafting import BlankDrafter, NgramDrafter
-from modelfleet_engine.scheduling.scheduler import Drafter, Limits, Scheduler
-from modelfleet_engine.settings import Settings, Speculation
+from modelfleet_engine.scheduling.scheduler import Drafter, Scheduler, SchedulerLimits
+from modelfleet_engine.settings import EngineSettings, Speculation
+from modelfleet_engine.spec.config import ModelConfig, parse_config
+from modelfleet_engine.spec.errors import StartupError
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class _Model:
         return str(config.get("dtype") or config.get("torch_dtype") or "")
 
 
-def load_model(settings: Settings) -> LoadedModel:
+def load_model(settings: EngineSettings) -> LoadedModel:
     load_backend = choose_backend(settings)
     target = _open(settings.model, settings.revision, settings)
     config, speculation = target.config, settings.speculation
@@ -76,7 +76,7 @@ def load_model(settings: Settings) -> LoadedModel:
     log.info(
         "KV cache: %d tokens in %s; longest request: %d", kv_tokens, backend.kv_cache_dtype, max_model_len
     )
-    limits = Limits(
+    limits = SchedulerLimits(
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         kv_pages=backend.kv_pages,
@@ -97,7 +97,7 @@ def load_model(settings: Settings) -> LoadedModel:
     )
 
 
-def _open(name: str, revision: str | None, settings: Settings) -> _Model:
+def _open(name: str, revision: str | None, settings: EngineSettings) -> _Model:
     source = ModelSource(name, revision)
     log.info("Loading %s", name)
     config = parse_config(source.read_json("config.json", required=True))

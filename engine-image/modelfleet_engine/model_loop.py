@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from modelfleet_engine.backends.protocol import Backend
 from modelfleet_engine.scheduling.request import Request
-from modelfleet_engine.scheduling.scheduler import Load, Scheduler
+from modelfleet_engine.scheduling.scheduler import Scheduler, SchedulerLoad
 from modelfleet_engine.scheduling.step import Output, StepPlan
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class ModelLoop:
         self._sent_requests = self._received_requests = 0
 
     @property
-    def load(self) -> Load:
+    def load(self) -> SchedulerLoad:
         """Any thread may read it. Arrivals count as waiting before the scheduler has seen them."""
         load = self._scheduler.load
         return load._replace(waiting=load.waiting + self._sent_requests - self._received_requests)

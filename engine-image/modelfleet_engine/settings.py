@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from modelfleet_engine.footprint import Dimensions, logit_rows
+from modelfleet_engine.spec.footprint import Dimensions, logit_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class Speculation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class EngineSettings:
     model: str
     revision: str | None = None
     served_model_name: str | None = None

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from modelfleet.api.crd import definition, definition_yaml
+from modelfleet.api.settings import VERSION, Settings
 from modelfleet.runtimes.registry import RUNTIMES
-from modelfleet.settings import VERSION, Settings
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from modelfleet.api.plan import Plan
+from tests.agents.conftest import hub  # noqa: F401
+from tests.agents.inspection.checkpoints import PARAMETERS, checkpoint, write
 from tests.cli.manifests import CLEAN, OTHER, REFUSED, SAME, changed
-from tests.inspection.checkpoints import PARAMETERS, checkpoint, write
-from tests.inspection.conftest import hub  # noqa: F401
 from tests.sizing.cases import LLAMA_8B, LLAMA_70B, SMOLLM
 
 ON_ONE_L4 = changed("[H100]", "[L4]\n    gpusPerReplica: 1")

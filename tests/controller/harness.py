@@ -11,9 +11,9 @@ from pathlib import Path
 import yaml
 
 from e2e.cluster.host import wait_for
-from modelfleet.inspection.report import Report
-from modelfleet.manifests.names import label_value
-from modelfleet.sizing.config import facts_from_config
+from modelfleet.api.names import label_value
+from modelfleet.model.config import facts_from_config
+from modelfleet.model.report import Report
 from tests.models import SMOLLM
 
 MODELFLEET = Path(sys.executable).with_name("modelfleet")

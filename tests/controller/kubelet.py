@@ -4,8 +4,8 @@ import asyncio
 import threading
 from contextlib import contextmanager, suppress
 
-from modelfleet.controller import kinds
-from modelfleet.controller.kube import UNREACHABLE, ApiError, connect
+from modelfleet.api import kinds
+from modelfleet.kube.client import UNREACHABLE, ApiError, connect
 from tests.controller.harness import report_of
 from tests.models import SMOLLM
 

@@ -1,7 +1,7 @@
+from modelfleet.api import kinds
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller import kinds
-from modelfleet.controller.cache import Cache, service_of
-from modelfleet.manifests.names import NAME_ANNOTATION, SERVICE_LABEL
+from modelfleet.api.names import NAME_ANNOTATION, SERVICE_LABEL
+from modelfleet.controller.cache import ObjectCache, service_of
 
 KEY = ServiceKey("default", "chat")
 
@@ -12,13 +12,13 @@ def pod(version, name="a", **more):
 
 
 def test_an_object_never_goes_back_to_an_older_version():
-    cache = Cache()
+    cache = ObjectCache()
     assert [cache.put(kinds.PODS, pod(version)) for version in (10, 9, 10)] == [True, False, False]
     assert cache.objects(KEY)[kinds.PODS] == [pod(10)]
 
 
 def test_a_slow_answer_does_not_bring_a_deleted_object_back_but_a_new_one_of_its_name_counts():
-    cache = Cache()
+    cache = ObjectCache()
     cache.drop(kinds.PODS, pod(11)["metadata"])
     cache.forget_old_deletions()
     assert not cache.put(kinds.PODS, pod(10))
@@ -27,7 +27,7 @@ def test_a_slow_answer_does_not_bring_a_deleted_object_back_but_a_new_one_of_its
 
 
 def test_a_direct_read_removes_what_it_did_not_find_but_not_what_arrived_meanwhile():
-    cache = Cache()
+    cache = ObjectCache()
     cache.put(kinds.PODS, pod(1, "gone"))
     before = cache.versions(KEY)
     cache.put(kinds.PODS, pod(3, "new"))

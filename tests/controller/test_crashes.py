@@ -7,15 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from modelfleet.api import kinds
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller import kinds
-from modelfleet.controller.cache import Cache
-from modelfleet.controller.kube import ApiError, connect
+from modelfleet.api.settings import Settings
+from modelfleet.controller.cache import ObjectCache
 from modelfleet.controller.monitor import Readings
 from modelfleet.controller.reconciler import Reconciler
 from modelfleet.controller.watches import Watches
 from modelfleet.controller.writer import NotLeading
-from modelfleet.settings import Settings
+from modelfleet.kube.client import ApiError, connect
 from tests.controller.end_state import end_state, is_settled
 from tests.controller.harness import ON_CPU, Namespace
 from tests.controller.kubelet import run_new_pods
@@ -56,7 +56,7 @@ class Run:
         kube._call = call_and_perhaps_die
 
     async def boot(self):
-        self.cache, self.woken = Cache(), set()
+        self.cache, self.woken = ObjectCache(), set()
         self.watches = Watches(self.kube, [self.key.namespace], self.cache, self.woken)
         await self.watches.fill()
         self.reconciler = Reconciler(

@@ -1,7 +1,7 @@
 import json
 
 from e2e.cluster.host import wait_for
-from modelfleet.inspection.report import Report
+from modelfleet.model.report import Report
 from tests.controller.harness import COMMIT, ON_CPU, condition, revision_of
 
 CHILDREN = "deployments,services,controllerrevisions,jobs"

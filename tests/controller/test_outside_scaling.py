@@ -12,9 +12,9 @@ import pytest
 from e2e.cluster.control_plane import controller_manager_command
 from e2e.cluster.host import free_ports, wait_for
 from e2e.cluster.tools import tool
-from modelfleet.controller.prometheus import Prometheus
-from modelfleet.controller.scrape import Endpoint
+from modelfleet.decide.load_watch import ScrapeTarget
 from modelfleet.runtimes.vllm_dialect import METRICS
+from modelfleet.telemetry.prometheus import PrometheusClient
 from tests.controller.harness import ON_CPU
 from tests.controller.stand_in_pods import answering, gauges
 from tests.controller.test_scaling import event_message, scaled_to
@@ -60,7 +60,10 @@ async def test_prometheus_gives_gauges_and_rates_once_though_two_jobs_scrape_the
 
     (port,), labels = free_ports(1), {"namespace": "team", "pod": "chat-1"}
     with answering(Counting()) as engine, prometheus(tmp_path, port, engine.address, a=labels, b=labels):
-        reader, endpoint = Prometheus(f"http://127.0.0.1:{port}/"), Endpoint("r", "chat-1", "", "", METRICS)
+        reader, endpoint = (
+            PrometheusClient(f"http://127.0.0.1:{port}/"),
+            ScrapeTarget("r", "chat-1", "", "", METRICS),
+        )
         wait_for("three scrapes by each job", lambda: engine.reads > 6, 120)
         series = await reader.read([METRICS])
     load = series.load("team", endpoint)

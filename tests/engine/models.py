@@ -10,11 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from modelfleet_engine.backends.native.backend import NativeBackend
 from modelfleet_engine.model.checkpoint import Checkpoint
-from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
-from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.scheduling.scheduler import Scheduler, SchedulerLimits
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec.config import parse_config
 from tests.engine.packing import quantize
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -141,14 +141,14 @@ def save_variant(folder, name):
 def open_backend(model, isa=None, **flags):
     source = ModelSource(str(model))
     config = parse_config(source.read_json("config.json"))
-    settings = Settings(model=str(model), **{"threads": 2, "kv_cache_memory_bytes": 1 << 26} | flags)
+    settings = EngineSettings(model=str(model), **{"threads": 2, "kv_cache_memory_bytes": 1 << 26} | flags)
     return NativeBackend(config, locate_weights(Checkpoint(source), config.dimensions), settings, isa=isa)
 
 
 def generate(backend, requests, max_num_seqs=32, max_num_batched_tokens=256, kv_pages=None):
     """Returns each request's output tokens, and how many preemptions there were."""
     scheduler = Scheduler(
-        Limits(
+        SchedulerLimits(
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             kv_pages=kv_pages or backend.kv_pages,

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelfleet_engine.errors import RequestError
 from modelfleet_engine.model.chat_template import ChatTemplate
 from modelfleet_engine.server.chat_parser import ChatParser
 from modelfleet_engine.server.conversation import parse_conversation
 from modelfleet_engine.server.fields import Fields
 from modelfleet_engine.server.markup import HERMES, LLAMA, MISTRAL, Markup, render_chat
+from modelfleet_engine.spec.errors import RequestError
 from tests.engine.models import byte_tokenizer
 from tests.engine.servers import serving
 

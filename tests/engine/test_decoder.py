@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from modelfleet_engine import footprint
 from modelfleet_engine.backends.native.library import supported_isas
-from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.scheduling.request import Request, Sampling
 from modelfleet_engine.scheduling.step import Chunk
 from modelfleet_engine.settings import Speculation
+from modelfleet_engine.spec import footprint
+from modelfleet_engine.spec.config import parse_config
 from tests.engine.models import QUANTIZED_VARIANTS, VARIANTS, generate, open_backend, save_variant
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()

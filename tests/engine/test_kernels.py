@@ -6,11 +6,11 @@ import pytest
 
 from modelfleet_engine.backends.native import library
 from modelfleet_engine.backends.native.cores import quota_cores
-from modelfleet_engine.backends.native.memory import Memory
-from modelfleet_engine.backends.native.weights import Packer
-from modelfleet_engine.errors import StartupError
+from modelfleet_engine.backends.native.memory import MappedMemory
+from modelfleet_engine.backends.native.weights import WeightPacker
 from modelfleet_engine.model.checkpoint import StoredTensor
 from modelfleet_engine.model.decoder import Linear
+from modelfleet_engine.spec.errors import StartupError
 
 
 @pytest.fixture(params=library.supported_isas())
@@ -31,8 +31,8 @@ def stored(folder, values, dtype):
 
 class Packed:
     def __init__(self, runtime, tensor, quantization):
-        self.runtime, self.memory = runtime, Memory()
-        packer = Packer(self.memory, runtime.isa)
+        self.runtime, self.memory = runtime, MappedMemory()
+        packer = WeightPacker(self.memory, runtime.isa)
         self.projection = packer.projection(Linear(tensor), quantization=quantization)
         packer.fill(1)
         self.matrix = self.projection.parts[0]

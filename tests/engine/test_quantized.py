@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from modelfleet_engine.model.checkpoint import Checkpoint
-from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
+from modelfleet_engine.spec.config import parse_config
 from tests.engine.models import QUANTIZED_VARIANTS, save_variant
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from modelfleet_engine.model.sampling import sample, sample_chunks, uniform_draw
 from modelfleet_engine.scheduling.request import Sampling
-from modelfleet_engine.scheduling.step import Chunk, History
+from modelfleet_engine.scheduling.step import Chunk, TokenHistory
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
 
@@ -52,10 +52,10 @@ def test_a_large_vocabulary_is_drawn_from_as_a_plain_sort_and_sum_would(top_p):
         ({}, {"allowed": bytes([0b0101])}, [2]),
         ({}, {"allowed": bytes([0])}, []),
         ({"logit_bias": ((0, 1.5),)}, {}, [0]),
-        ({"presence_penalty": 0.2}, {"history": History([1, 1], 0)}, [1]),
-        ({"frequency_penalty": 0.2}, {"history": History([1, 1], 0)}, [3]),
-        ({"frequency_penalty": 2}, {"history": History([1, 1], 2)}, [1]),
-        ({"repetition_penalty": 2}, {"history": History([1, 3], 2)}, [2]),
+        ({"presence_penalty": 0.2}, {"history": TokenHistory([1, 1], 0)}, [1]),
+        ({"frequency_penalty": 0.2}, {"history": TokenHistory([1, 1], 0)}, [3]),
+        ({"frequency_penalty": 2}, {"history": TokenHistory([1, 1], 2)}, [1]),
+        ({"repetition_penalty": 2}, {"history": TokenHistory([1, 3], 2)}, [2]),
     ],
 )
 def test_masks_bias_and_penalties_steer_the_pick_but_not_its_logprob(options, fields, expected):

@@ -2,15 +2,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.scheduling.drafting import BlankDrafter, NgramDrafter
 from modelfleet_engine.scheduling.request import Request
-from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
+from modelfleet_engine.scheduling.scheduler import Scheduler, SchedulerLimits
 from modelfleet_engine.scheduling.step import Sampled
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 
 def scheduler_with(prompts, seqs=8, tokens=64, pages=100, max_tokens=8):
-    scheduler = Scheduler(Limits(max_num_seqs=seqs, max_num_batched_tokens=tokens, kv_pages=pages))
+    scheduler = Scheduler(SchedulerLimits(max_num_seqs=seqs, max_num_batched_tokens=tokens, kv_pages=pages))
     for length in prompts:
         scheduler.add(Request(token_ids=[0] * length, max_tokens=max_tokens))
     return scheduler
@@ -61,14 +61,18 @@ def run(scheduler, token_ids, **options):
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
-    scheduler = Scheduler(Limits(max_num_seqs=4, max_num_batched_tokens=64, kv_pages=6), prefix_caching=True)
+    scheduler = Scheduler(
+        SchedulerLimits(max_num_seqs=4, max_num_batched_tokens=64, kv_pages=6), prefix_caching=True
+    )
     first, second, third = ([token] * 33 for token in (1, 2, 3))
     assert [run(scheduler, prompt) for prompt in (first, second, first, third)] == [0, 0, 32, 0]
     assert [run(scheduler, prompt) for prompt in (first, second)] == [32, 16]
 
 
 def test_a_hit_needs_the_same_salt_and_the_same_tokens_before_it():
-    scheduler = Scheduler(Limits(max_num_seqs=4, max_num_batched_tokens=64, kv_pages=50), prefix_caching=True)
+    scheduler = Scheduler(
+        SchedulerLimits(max_num_seqs=4, max_num_batched_tokens=64, kv_pages=50), prefix_caching=True
+    )
     run(scheduler, range(48))
     assert run(scheduler, range(48)) == 32, "the last token must be computed"
     assert run(scheduler, range(49), cache_salt="other") == 0
@@ -117,7 +121,7 @@ pauses = st.tuples(st.just("run"), st.integers(1, 8))
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     limits=st.builds(
-        Limits,
+        SchedulerLimits,
         max_num_seqs=st.integers(1, 6),
         max_num_batched_tokens=st.integers(1, 48),
         kv_pages=st.integers(6, 12),

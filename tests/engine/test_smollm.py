@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from e2e.cluster.host import peak_resident_bytes
-from modelfleet_engine import footprint
-from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.source import ModelSource
+from modelfleet_engine.spec import footprint
+from modelfleet_engine.spec.config import parse_config
 from tests.engine.models import SMOLLM
 from tests.engine.servers import serving
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from modelfleet_engine.cli import parse_settings
-from modelfleet_engine.errors import StartupError
 from modelfleet_engine.loading import load_model
 from modelfleet_engine.scheduling.request import Request, Sampling
+from modelfleet_engine.spec.errors import StartupError
 from tests.engine.models import save_tiny_llama
 from tests.engine.servers import serving
 

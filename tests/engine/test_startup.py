@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from modelfleet_engine.cli import parse_settings
-from modelfleet_engine.errors import StartupError
 from modelfleet_engine.loading import load_model
+from modelfleet_engine.spec.errors import StartupError
 from tests.engine.servers import COMMAND, serving
 
 COMMIT = "c" * 40
@@ -96,7 +96,7 @@ def test_a_failure_to_start_ends_in_one_clear_line(tiny_llama, tmp_path):
 def test_the_planner_and_simulator_can_import_their_parts_without_tensors():
     code = "import modelfleet_engine.scheduling.scheduler, sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "modelfleet_engine.footprint" in loaded
+    assert "modelfleet_engine.spec.footprint" in loaded
     assert not {"numpy", "tokenizers", "torch"} & set(loaded)
 
 

@@ -3,9 +3,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from modelfleet_engine.errors import RequestError
 from modelfleet_engine.model.chat_template import ChatTemplate
 from modelfleet_engine.server.text_stream import TextStream
+from modelfleet_engine.spec.errors import RequestError
 
 
 def decode_bytes(token_ids):

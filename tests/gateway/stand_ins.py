@@ -5,7 +5,7 @@ import json
 
 from aiohttp import web
 
-from modelfleet.manifests.names import service_name
+from modelfleet.api.names import service_name
 
 
 class LoopbackServer:

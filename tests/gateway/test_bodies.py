@@ -2,12 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelfleet.gateway.bodies import Bodies
+from modelfleet.gateway.bodies import BodyBudget
 from modelfleet.gateway.errors import Refusal
 
 
 async def test_a_backlog_leaves_room_for_a_request_that_wakes_another_service():
-    bodies, chunks = Bodies(max_body_bytes=60, budget_bytes=200), [b"", b"a" * 60] * 2
+    bodies, chunks = BodyBudget(max_body_bytes=60, budget_bytes=200), [b"", b"a" * 60] * 2
 
     async def readany():
         return chunks.pop()

@@ -11,9 +11,9 @@ from e2e.cluster.availability import fail_or_skip_if_unavailable
 from e2e.cluster.control_plane import control_plane
 from e2e.cluster.host import REPOSITORY
 from modelfleet.api.identity import Owner
+from modelfleet.api.settings import Gateway as GatewaySettings
+from modelfleet.api.settings import Settings
 from modelfleet.manifests.children import service
-from modelfleet.settings import Gateway as GatewaySettings
-from modelfleet.settings import Settings
 from tests.gateway.harness import Gateway, until
 
 CHART = REPOSITORY / "charts/modelfleet"

@@ -4,11 +4,11 @@ import random
 from collections import Counter, deque
 
 from modelfleet.api.identity import ServiceKey
+from modelfleet.api.settings import GatewayQueue
 from modelfleet.gateway.calls import parse_call
 from modelfleet.gateway.directory import Endpoint, ServiceFacts
 from modelfleet.gateway.pool import Pool, Ticket
 from modelfleet.gateway.prefixes import PrefixMemory
-from modelfleet.settings import GatewayQueue
 
 FOR_EVER = float("inf")
 

@@ -1,16 +1,16 @@
 import pytest
 
+from modelfleet.api import names
 from modelfleet.api.identity import Owner
+from modelfleet.api.plan import Unplannable
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.manifests import names
+from modelfleet.hardware.supply import catalogue_supply
 from modelfleet.manifests.engine_pod import engine_template
 from modelfleet.manifests.inspection_job import inspection_job
+from modelfleet.model.config import facts_from_config
 from modelfleet.runtimes.registry import runtime_for
-from modelfleet.settings import Settings
-from modelfleet.sizing.config import facts_from_config
 from modelfleet.sizing.planner import size_service
-from modelfleet.sizing.shape import Unplannable
-from modelfleet.sizing.supply import catalogue_supply
 from tests.models import LLAMA_8B, LLAMA_70B, SMOLLM
 
 OWNER = Owner("team", "chat", "uid")

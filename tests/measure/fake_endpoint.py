@@ -9,7 +9,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from modelfleet.measure.endpoint import Endpoint
+from modelfleet.measure.endpoint import OpenAiEndpoint
 
 MODELFLEET = str(Path(sys.executable).with_name("modelfleet"))
 
@@ -31,7 +31,7 @@ async def fake_endpoint(answer, models=("m",), routes=()):
     app.add_routes([web.post(f"/v1/{route}completions", complete) for route in ("", "chat/")])
     app.add_routes([web.get("/v1/models", listed), *routes])
     async with TestServer(app) as server:
-        yield Endpoint(str(server.make_url("/v1")), models[0])
+        yield OpenAiEndpoint(str(server.make_url("/v1")), models[0])
 
 
 def refusal(status, message):

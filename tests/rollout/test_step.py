@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelfleet.rollout.step import Fleet, next_step, trial_step
+from modelfleet.rollout.step import RevisionPods, next_step, trial_step
 
 
 def fleet(name, gpus=1, card="L4", holds=10, **pods):
-    return Fleet(name, SimpleNamespace(gpu=SimpleNamespace(name=card, count=gpus)), holds, **pods)
+    return RevisionPods(name, SimpleNamespace(gpu=SimpleNamespace(name=card, count=gpus)), holds, **pods)
 
 
 def running(name, count, **shape):

@@ -2,13 +2,13 @@
 
 import pytest
 
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
+from modelfleet.hardware.supply import catalogue_supply
 from modelfleet.manifests.children import render_children
+from modelfleet.model.config import facts_from_config
 from modelfleet.runtimes.registry import RUNTIMES, runtime_for
-from modelfleet.settings import Settings
-from modelfleet.sizing.config import facts_from_config
 from modelfleet.sizing.planner import size_service
-from modelfleet.sizing.supply import catalogue_supply
 from tests.outside_data import DATA
 from tests.sizing.cases import LLAMA_8B, config
 

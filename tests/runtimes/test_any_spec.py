@@ -3,8 +3,8 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from modelfleet.api.plan import Unplannable
 from modelfleet.runtimes.registry import RUNTIMES
-from modelfleet.sizing.shape import Unplannable
 from tests.runtimes.rendering import MINILM, QWEN_8B, RERANKER, Rendered
 from tests.sizing.cases import DEEPSEEK, GEMMA_27B, HYBRID, LLAMA_70B, SMOLLM
 

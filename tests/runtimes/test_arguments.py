@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from modelfleet.api.plan import Unplannable
+from modelfleet.model.chat_style import style_of_template
 from modelfleet.runtimes.registry import RUNTIMES
-from modelfleet.sizing.chat_style import style_of_template
-from modelfleet.sizing.shape import Unplannable
 from tests.runtimes.rendering import MINILM, ON_CPU, ON_GPUS, QWEN_8B, RERANKER, Rendered, shared_text
 from tests.sizing.cases import LLAMA_8B, SMOLLM
 

@@ -3,9 +3,9 @@ import pytest
 from modelfleet.api.spec import Autoscaling
 from modelfleet.runtimes.registry import RUNTIMES
 from modelfleet.scaling.capacity import ReplicaCapacity
-from modelfleet.scaling.gauges import Series, read_load
-from modelfleet.scaling.history import History
-from modelfleet.scaling.load import GatewayLoad, Load, Sample
+from modelfleet.scaling.history import LoadHistory
+from modelfleet.scaling.load import GatewayLoad, PodLoad, Sample
+from modelfleet.telemetry.gauges import PodMetrics, read_load
 from tests.runtimes.rendering import shared_text
 
 
@@ -14,7 +14,7 @@ def load_of(runtime, text):
 
 
 def scaled(load, gateway=None):
-    history = History()
+    history = LoadHistory()
     for seconds in range(0, 10, 2):
         history = history.adding(
             Sample(seconds, {"pod": load}, gateway), 1, ReplicaCapacity(8), Autoscaling()
@@ -23,7 +23,7 @@ def scaled(load, gateway=None):
 
 
 def test_real_vllm_metrics_are_read():
-    series = Series.parse(shared_text("metrics/vllm-0.32.txt"), RUNTIMES["vllm"].metrics)
+    series = PodMetrics.parse(shared_text("metrics/vllm-0.32.txt"), RUNTIMES["vllm"].metrics)
     load = series.load()
     assert load.running > 0
     assert 0 < load.kv_utilization <= 1
@@ -32,7 +32,7 @@ def test_real_vllm_metrics_are_read():
 
 
 def test_real_llamacpp_metrics_are_read():
-    assert load_of("llamacpp", shared_text("metrics/llamacpp-b9222.txt")) == Load(waiting=0, running=32)
+    assert load_of("llamacpp", shared_text("metrics/llamacpp-b9222.txt")) == PodLoad(waiting=0, running=32)
 
 
 @pytest.mark.parametrize("prefix", ["sglang:", "sglang_"])
@@ -44,14 +44,14 @@ def test_sglangs_ranks_count_once_and_its_data_parallel_copies_add_up(prefix):
         for copy in range(2)
         for rank in range(4)
     )
-    assert load_of("sglang", text) == Load(10, 14, 0.4, 9000)
+    assert load_of("sglang", text) == PodLoad(10, 14, 0.4, 9000)
 
 
 def test_tensorrt_llms_cache_is_its_blocks_times_their_tokens():
     figures = {"num_requests_waiting": 2, "num_requests_running": 3, "kv_cache_utilization": 0.5}
     figures |= {"kv_cache_max_blocks": 100, "kv_cache_tokens_per_block": 32}
     text = "".join(f"trtllm_{name} {value}\n" for name, value in figures.items())
-    assert load_of("tensorrt-llm", text) == Load(2, 3, 0.5, 3200)
+    assert load_of("tensorrt-llm", text) == PodLoad(2, 3, 0.5, 3200)
 
 
 def test_with_no_kv_gauge_the_queue_scales_and_the_status_says_so():

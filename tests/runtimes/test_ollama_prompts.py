@@ -12,10 +12,10 @@ from e2e.cluster.host import free_ports, wait_for
 from e2e.cluster.loopback import answers
 from e2e.cluster.tools import tool
 from e2e.other_runtimes import gguf_smollm
-from modelfleet.in_pod.engines import Ollama, Unservable
-from modelfleet.inspection.model import read_model
-from modelfleet.sizing.chat_style import style_of_template
-from tests.inspection.checkpoints import gguf_file
+from modelfleet.agents.engines import Ollama, Unservable
+from modelfleet.agents.inspection.model import read_model
+from modelfleet.model.chat_style import style_of_template
+from tests.agents.inspection.checkpoints import gguf_file
 from tests.runtimes.rendering import ON_CPU, Rendered
 
 pytestmark = pytest.mark.slow

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from modelfleet.model.config import facts_from_config
 from modelfleet.runtimes.base import CONFIG_FILE, DRAIN_SECONDS
 from modelfleet.runtimes.registry import RUNTIMES
-from modelfleet.sizing.config import facts_from_config
 from tests.runtimes.rendering import COMMIT, ON_GPUS, Rendered
 from tests.sizing.cases import LLAMA_8B, LLAMA_70B
 

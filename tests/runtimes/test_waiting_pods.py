@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from modelfleet.controller.seen import Seen
-from modelfleet.controller.trouble import pod_trouble
+from modelfleet.decide.problems import pod_trouble
+from modelfleet.decide.snapshot import Snapshot
 from tests.runtimes.rendering import Rendered
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -39,7 +39,7 @@ def pod(minutes, download, engine=PENDING, *, node="a", mounted=True, loading_mi
 
 
 def trouble(pod, *others):
-    return pod_trouble(Seen({}, NOW, pods=[pod, *others]), pod)
+    return pod_trouble(Snapshot({}, NOW, pods=[pod, *others]), pod)
 
 
 @pytest.mark.parametrize(("minutes", "is_stalled"), [(1, False), (30, False), (600, True)])

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 from modelfleet.api.spec import Spec
 from modelfleet.scaling.capacity import Pace, ReplicaCapacity
 from modelfleet.scaling.demand import ScaleDecision, ScaleReason
-from modelfleet.scaling.history import History
-from modelfleet.scaling.load import Load, Sample
+from modelfleet.scaling.history import LoadHistory
+from modelfleet.scaling.load import PodLoad, Sample
 from modelfleet.scaling.replicas import choose_replicas
 
-IDLE = Load(0, 0, 0)
+IDLE = PodLoad(0, 0, 0)
 # An 8B model on an L40S, in round figures.
 PACE = Pace(
     prefill_tokens_per_second=10_000,
@@ -37,7 +37,7 @@ class Scaler:
         self.spec = spec_with(**{"maxReplicas": 40, "headroom": 0, "scaleDownDelay": "60s"} | autoscaling)
         self.capacity = ReplicaCapacity(100 if pace else 8, pace)
         self.decision = ScaleDecision(replicas, ScaleReason.PLANNED, "")
-        self.history, self.now = History(), 0
+        self.history, self.now = LoadHistory(), 0
 
     def run(self, loads, seconds=2, gateway=None, **sample):
         pods = {f"pod-{number}": load for number, load in enumerate(loads)}

@@ -1,11 +1,11 @@
 import pytest
 
 from modelfleet.scaling.demand import ScaleReason
-from modelfleet.scaling.load import GatewayLoad, Load, TokenRates
+from modelfleet.scaling.load import GatewayLoad, PodLoad, TokenRates
 from tests.scaling.scaler import IDLE, Scaler
 
 QUIET = GatewayLoad()
-NO_GAUGES = Load(None)
+NO_GAUGES = PodLoad(None)
 
 
 def test_an_idle_service_goes_to_zero_after_the_delay_and_a_held_request_wakes_it():
@@ -45,8 +45,8 @@ def test_short_requests_that_no_scrape_sees_keep_a_replica():
         ([IDLE], None),
         ([IDLE], GatewayLoad(is_complete=False)),
         ([IDLE], GatewayLoad(in_flight=1)),
-        ([Load(0, 1, 0)], QUIET),
-        ([Load(0, 0, 0, rates=TokenRates(3))], QUIET),
+        ([PodLoad(0, 1, 0)], QUIET),
+        ([PodLoad(0, 0, 0, rates=TokenRates(3))], QUIET),
         ([None], QUIET),
     ],
 )
@@ -66,7 +66,7 @@ def test_fixed_replicas_are_never_woken():
     assert scaler.run([], 10, GatewayLoad(held=9)) == 0
 
 
-@pytest.mark.parametrize("pod", [Load(0, 8, 0.1), None])
+@pytest.mark.parametrize("pod", [PodLoad(0, 8, 0.1), None])
 def test_held_requests_count_as_queue_even_if_the_pods_are_silent(pod):
     scaler = Scaler(1)
     assert (scaler.run([pod], 2, GatewayLoad(28, 8)), scaler.decision.reason) == (3, ScaleReason.QUEUE)

@@ -1,12 +1,12 @@
 import pytest
 
 from modelfleet.scaling.demand import ScaleReason
-from modelfleet.scaling.load import GatewayLoad, Load, TokenRates
+from modelfleet.scaling.load import GatewayLoad, PodLoad, TokenRates
 from tests.scaling.scaler import IDLE, PACE, Scaler
 
 
 def serving(prefilled, generated=0, cached=0, waiting=0):
-    return Load(waiting, 10, 0.1, rates=TokenRates(prefilled, generated, cached))
+    return PodLoad(waiting, 10, 0.1, rates=TokenRates(prefilled, generated, cached))
 
 
 def test_tokens_add_replicas_while_the_queue_is_empty_and_the_cache_is_roomy():
@@ -40,7 +40,7 @@ def test_prompts_from_the_prefix_cache_need_no_replicas():
 
 def test_one_long_prompt_is_no_reason_for_a_second_replica():
     scaler = Scaler(1, PACE, headroom=1.5)
-    quiet = Load(0, 0, 0, rates=TokenRates(0))
+    quiet = PodLoad(0, 0, 0, rates=TokenRates(0))
     scaler.run([quiet], 100, GatewayLoad())
     scaler.run([quiet], 2, GatewayLoad(0, 1, 1, 32_000))
     assert scaler.run([serving(16_000)], 2, GatewayLoad(0, 1, 1, 32_000)) == 1
@@ -49,7 +49,7 @@ def test_one_long_prompt_is_no_reason_for_a_second_replica():
 def test_requests_that_the_engines_refuse_add_nothing():
     scaler = Scaler(1, PACE, headroom=1.5)
     for count in range(0, 10_000, 500):
-        scaler.run([Load(0, 0, 0, rates=TokenRates(0))], 2, GatewayLoad(0, 0, count, count * 10**6))
+        scaler.run([PodLoad(0, 0, 0, rates=TokenRates(0))], 2, GatewayLoad(0, 0, count, count * 10**6))
     assert scaler.decision.replicas == 1
 
 
@@ -73,7 +73,7 @@ def test_a_restarted_operator_does_not_take_a_steady_load_for_a_surge():
     settled = Scaler(4, PACE, headroom=1.5).run([serving(5000, 500)] * 4, seconds=900)
     restarted = Scaler(settled, PACE, headroom=1.5)
     pods = [serving(20_000 / settled, 2000 / settled)] * settled
-    restarted.run([Load(0, 10, 0.1)] * settled, gateway=GatewayLoad())
+    restarted.run([PodLoad(0, 10, 0.1)] * settled, gateway=GatewayLoad())
     assert {restarted.run(pods, gateway=GatewayLoad()) for _ in range(100)} == {settled}
 
 

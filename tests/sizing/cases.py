@@ -1,11 +1,11 @@
 """Configs written from the models' published sizes, and builders for specs and cluster objects."""
 
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.settings import Settings
-from modelfleet.sizing.config import facts_from_config
+from modelfleet.hardware.supply import catalogue_supply, read_supply
+from modelfleet.model.config import facts_from_config
 from modelfleet.sizing.planner import size_service
 from modelfleet.sizing.profiles import BUNDLED, VLLM
-from modelfleet.sizing.supply import catalogue_supply, read_supply
 
 GIB = 2**30
 

@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 
+from modelfleet.agents.inspection.model import inspect_model
 from modelfleet.api.spec import Spec
-from modelfleet.inspection.model import inspect_model
 from modelfleet.runtimes.base import Launch
 from modelfleet.runtimes.registry import RUNTIMES
 from tests.engine.servers import serving

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from modelfleet.sizing.bundled_layout import dimensions
-from modelfleet.sizing.config import facts_from_config
-from modelfleet_engine import footprint, gpu_footprint
-from modelfleet_engine.model.config import parse_config
+from modelfleet.model.bundled_layout import dimensions
+from modelfleet.model.config import facts_from_config
+from modelfleet_engine.spec import footprint, gpu_footprint
+from modelfleet_engine.spec.config import parse_config
 from tests.engine.models import QUANTIZED_VARIANTS, VARIANTS, save_variant
 from tests.sizing.cases import size
 from tests.sizing.planned_engine import kv_cache_tokens, planned_engine

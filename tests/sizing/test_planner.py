@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from modelfleet.settings import Settings
-from modelfleet.sizing.config import facts_from_config
+from modelfleet.api.plan import Unplannable
+from modelfleet.api.settings import Settings
+from modelfleet.hardware.supply import catalogue_supply
+from modelfleet.model.config import facts_from_config
 from modelfleet.sizing.memory import rule_of_thumb_bytes
 from modelfleet.sizing.planner import capacity_warning, size_on_shape, size_service
 from modelfleet.sizing.profiles import VLLM
-from modelfleet.sizing.shape import Unplannable
-from modelfleet.sizing.supply import catalogue_supply
 from tests.sizing.cases import (
     AWQ,
     DEEPSEEK,

@@ -1,9 +1,9 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from modelfleet.sizing.config import facts_from_config
-from modelfleet.sizing.facts import UnsupportedModel
-from modelfleet.sizing.shape import Unplannable
+from modelfleet.api.plan import Unplannable
+from modelfleet.model.config import facts_from_config
+from modelfleet.model.facts import UnsupportedModel
 from tests.sizing.cases import AWQ, DEEPSEEK, GEMMA_27B, HYBRID, LLAMA_8B, LLAMA_70B, QWEN_32B, SMOLLM, size
 
 quick = settings(

@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelfleet.sizing.shape import Unplannable
+from modelfleet.api.plan import Unplannable
 from tests.outside_data import DATA
 from tests.sizing.cases import GIB, size
 

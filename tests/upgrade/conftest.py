@@ -17,8 +17,8 @@ RELEASE = "b585a1df158c9c28b2167659a6932498fc4f1c29"
 
 WRITE_REPORT = f"""
 import json, sys
-from modelfleet.inspection.report import Report
-from modelfleet.sizing.config import facts_from_config
+from modelfleet.model.report import Report
+from modelfleet.model.config import facts_from_config
 facts = facts_from_config(json.loads(sys.argv[1]))
 print(Report(facts=facts.model_copy(update={{"commit": "{COMMIT}"}})).to_text())
 """
@@ -30,7 +30,9 @@ class Release:
     def __init__(self, folder):
         archive = folder / "release.tar"
         taken = run(["git", "-C", REPOSITORY, "archive", f"--output={archive}", RELEASE], check=False)
-        assert taken.returncode == 0, f"The release is not in this clone. Run `git fetch --unshallow`. {taken}"
+        assert taken.returncode == 0, (
+            f"The release is not in this clone. Run `git fetch --unshallow`. {taken}"
+        )
         run(["tar", "--extract", "--file", archive, "--directory", folder])
         self.chart = folder / "charts/modelfleet"
         self.python, self.modelfleet = folder / "python", folder / "modelfleet"

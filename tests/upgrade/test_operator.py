@@ -64,9 +64,7 @@ def stored(namespace):
         "services": by_name("services", lambda item: item["spec"]),
         "jobs": by_name("jobs", lambda item: item["metadata"]["uid"]),
         "plans": by_name("mfs", lambda item: item["status"].get("plan")),
-        "pods": {
-            pod["metadata"]["uid"] for pod in namespace.items("pods", "-l", "modelfleet.dev/revision")
-        },
+        "pods": {pod["metadata"]["uid"] for pod in namespace.items("pods", "-l", "modelfleet.dev/revision")},
     }
 
 

@@ -761,6 +761,50 @@ spec:
                 - maxNumBatchedTokens
                 type: object
                 description: How the service was sized.
+              revisions:
+                description: The revisions that have pods, newest first.
+                items:
+                  properties:
+                    name:
+                      description: The name of the revision's Deployment and ControllerRevision.
+                      type: string
+                    model:
+                      description: The model that its pods serve, which differs from `spec.model` until a rollout
+                        ends.
+                      type: string
+                    runtime:
+                      description: The engine that its pods run.
+                      type: string
+                    gpu:
+                      type: string
+                      description: The card that its pods use. It is absent on the CPU.
+                    gpusPerReplica:
+                      description: The GPUs in each replica, or 0 on the CPU.
+                      type: integer
+                    maxNumSeqs:
+                      description: The most requests that one replica runs at once.
+                      type: integer
+                    kvCacheTokens:
+                      description: 'The tokens that one replica''s KV cache holds: measured if the engine reports
+                        it, or else planned.'
+                      type: integer
+                    replicas:
+                      description: The revision's pods.
+                      type: integer
+                    readyReplicas:
+                      description: The revision's pods that take requests.
+                      type: integer
+                  required:
+                  - name
+                  - model
+                  - runtime
+                  - gpusPerReplica
+                  - maxNumSeqs
+                  - kvCacheTokens
+                  - replicas
+                  - readyReplicas
+                  type: object
+                type: array
               measured:
                 properties:
                   kvCacheTokens:

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from importlib.util import find_spec
 
-from modelfleet_engine import gpu_footprint
 from modelfleet_engine.backends.protocol import Backend
-from modelfleet_engine.errors import StartupError
-from modelfleet_engine.model.config import ModelConfig
 from modelfleet_engine.model.decoder import DecoderWeights
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec import gpu_footprint
+from modelfleet_engine.spec.config import ModelConfig
+from modelfleet_engine.spec.errors import StartupError
 
-LoadBackend = Callable[[ModelConfig, DecoderWeights, Settings], Backend]
+LoadBackend = Callable[[ModelConfig, DecoderWeights, EngineSettings], Backend]
 
 
-def choose_backend(settings: Settings) -> LoadBackend:
+def choose_backend(settings: EngineSettings) -> LoadBackend:
     """Refuses flags that the backend can't honour, and a missing GPU, before anything is downloaded."""
     if settings.gpu_memory_utilization is not None and settings.device != "cuda":
         raise StartupError(
@@ -22,7 +22,7 @@ def choose_backend(settings: Settings) -> LoadBackend:
     return _torch(settings) if settings.backend == "torch" else _native(settings)
 
 
-def _native(settings: Settings) -> LoadBackend:
+def _native(settings: EngineSettings) -> LoadBackend:
     needs_torch = {
         f"--device {settings.device}": settings.device != "cpu",
         f"--tensor-parallel-size {settings.tensor_parallel_size}": settings.tensor_parallel_size > 1,
@@ -35,7 +35,7 @@ def _native(settings: Settings) -> LoadBackend:
     return NativeBackend
 
 
-def _torch(settings: Settings) -> LoadBackend:
+def _torch(settings: EngineSettings) -> LoadBackend:
     is_cuda = settings.device == "cuda"
     if is_cuda and settings.kv_cache_dtype not in gpu_footprint.KV_CACHE_DTYPES:
         raise StartupError(

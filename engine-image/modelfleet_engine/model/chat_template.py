@@ -11,7 +11,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from modelfleet_engine.errors import RequestError, StartupError
+from modelfleet_engine.spec.errors import RequestError, StartupError
 
 
 class _GenerationTag(Extension):

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modelfleet_engine.errors import StartupError
 from modelfleet_engine.model.source import ModelSource
+from modelfleet_engine.spec.errors import StartupError
 
 FLOAT_DTYPES = ("F32", "F16", "BF16")
 _STORAGE: dict[str, np.dtype[Any]] = {

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from modelfleet_engine.footprint import Dimensions
 from modelfleet_engine.model.checkpoint import Checkpoint, StoredTensor
 from modelfleet_engine.model.quantized import QuantizedMatrix, locate_quantized
+from modelfleet_engine.spec.footprint import Dimensions
 
 
 @dataclass(frozen=True)

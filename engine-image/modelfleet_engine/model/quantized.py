@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modelfleet_engine.errors import StartupError
-from modelfleet_engine.footprint import CheckpointQuantization
 from modelfleet_engine.model.checkpoint import Checkpoint, StoredTensor
+from modelfleet_engine.spec.errors import StartupError
+from modelfleet_engine.spec.footprint import CheckpointQuantization
 
 _SLICE_CODES = 1 << 20
 # Which of a word's nibbles holds each of AWQ's eight neighbouring outputs.

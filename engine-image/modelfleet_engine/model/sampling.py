@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modelfleet_engine.scheduling.request import Sampling
-from modelfleet_engine.scheduling.step import Chunk, History, Logprobs, Sampled
+from modelfleet_engine.scheduling.step import Chunk, Logprobs, Sampled, TokenHistory
 
 Row = NDArray[np.float32]
 
@@ -87,7 +87,7 @@ def _steered(logits: Row, sampling: Sampling, chunk: Chunk) -> Row:
     return logits
 
 
-def _penalise(logits: Row, sampling: Sampling, history: History) -> None:
+def _penalise(logits: Row, sampling: Sampling, history: TokenHistory) -> None:
     """Repetition counts the prompt too, as in transformers. The others don't, as in OpenAI's API."""
     if (penalty := sampling.repetition_penalty) != 1:
         seen = np.array(history.token_ids)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from modelfleet_engine.errors import StartupError
+from modelfleet_engine.spec.errors import StartupError
 
 
 class ModelSource:

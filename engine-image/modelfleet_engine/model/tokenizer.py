@@ -7,10 +7,10 @@ from typing import Any
 
 import tokenizers
 
-from modelfleet_engine.errors import RequestError, StartupError
 from modelfleet_engine.model.chat_template import ChatTemplate
-from modelfleet_engine.model.config import eos_token_ids
 from modelfleet_engine.model.source import ModelSource
+from modelfleet_engine.spec.config import eos_token_ids
+from modelfleet_engine.spec.errors import RequestError, StartupError
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

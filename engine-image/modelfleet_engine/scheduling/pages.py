@@ -4,8 +4,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.scheduling.request import Request
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 # The page before (or the salt, for a first page) and this page's tokens. A key holds the tokens
 # themselves, not a digest, so every hit is confirmed by comparing them.

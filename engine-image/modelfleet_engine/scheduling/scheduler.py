@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.scheduling.pages import PagePool
 from modelfleet_engine.scheduling.request import FinishReason, Request
-from modelfleet_engine.scheduling.step import Chunk, History, Limit, Output, Sampled, StepPlan
+from modelfleet_engine.scheduling.step import Chunk, Limit, Output, Sampled, StepPlan, TokenHistory
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 # Half the cost of calling a named tuple's class, for those that are made once a token.
 _make = tuple.__new__
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class SchedulerLimits:
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_pages: int
 
 
-class Load(NamedTuple):
+class SchedulerLoad(NamedTuple):
     running: int
     waiting: int
     kv_usage: float  # Idle cached pages count as free.
@@ -43,7 +43,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, limits: Limits, *, prefix_caching: bool = False, drafter: Drafter | None = None
+        self, limits: SchedulerLimits, *, prefix_caching: bool = False, drafter: Drafter | None = None
     ) -> None:
         self.limits = limits
         self.pages = PagePool(limits.kv_pages)
@@ -57,8 +57,10 @@ class Scheduler:
         return bool(self.running or self.waiting)
 
     @property
-    def load(self) -> Load:
-        return Load(len(self.running), len(self.waiting), 1 - self.pages.free_pages / self.pages.total_pages)
+    def load(self) -> SchedulerLoad:
+        return SchedulerLoad(
+            len(self.running), len(self.waiting), 1 - self.pages.free_pages / self.pages.total_pages
+        )
 
     def add(self, request: Request) -> None:
         if request.prompt_tokens < 1 or request.max_tokens < 1:
@@ -189,6 +191,8 @@ def _next_chunk(request: Request, budget_tokens: int) -> Chunk:
         return Chunk(token_ids, start, request.pages, sampling)
     if request.output_tokens < request.min_tokens:
         sampling = sampling.without(request.stop_token_ids)
-    history = History(request.token_ids.copy(), request.prompt_tokens) if sampling.has_penalties else None
+    history = (
+        TokenHistory(request.token_ids.copy(), request.prompt_tokens) if sampling.has_penalties else None
+    )
     allowed = request.grammar.allowed() if request.grammar else None
     return Chunk(token_ids, start, request.pages, sampling, 0, history, allowed)

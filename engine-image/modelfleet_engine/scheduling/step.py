@@ -8,7 +8,7 @@ from modelfleet_engine.scheduling.request import FinishReason, Request, Sampling
 Limit = Literal["sequences", "tokens", "kv"]
 
 
-class History(NamedTuple):
+class TokenHistory(NamedTuple):
     """What penalties count."""
 
     token_ids: Sequence[int]  # The prompt, then the output so far.
@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
     pages: tuple[int, ...]  # From position 0, at least as far as this chunk's last token.
     sampling: Sampling | None  # None while more of the prompt is to come.
     draft_tokens: int = 0  # How many of the last `token_ids` are guesses. 0 if either field below is set.
-    history: History | None = None  # Set if `sampling` has penalties.
+    history: TokenHistory | None = None  # Set if `sampling` has penalties.
     allowed: bytes | None = None  # Token t may be picked if `allowed[t // 8] >> t % 8 & 1`.
 
     @property

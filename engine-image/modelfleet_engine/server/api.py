@@ -13,13 +13,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
-from modelfleet_engine.errors import RequestError
-from modelfleet_engine.server.body import Bodies
+from modelfleet_engine.server.body import BodyReader
 from modelfleet_engine.server.engine import Answer, Engine, Generation
 from modelfleet_engine.server.fields import Json
 from modelfleet_engine.server.grammar import Grammars
 from modelfleet_engine.server.prompts import Order, check_model, prepare
 from modelfleet_engine.server.replies import Reply, error_body, event, usage
+from modelfleet_engine.spec.errors import RequestError
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ _REQUEST_ID = "X-Request-Id"
 STALLED_CLIENT_SECONDS = 120
 
 
-class Api:
+class EngineApi:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._model = engine.model
         self._created = int(time.time())
-        self._bodies = Bodies(self._model.max_model_len)
+        self._bodies = BodyReader(self._model.max_model_len)
         self._grammars = Grammars(self._model)
         # One thread keeps requests in order, and bounds the memory that tokenising takes.
         self._tokenizing = ThreadPoolExecutor(1, "tokenizer")

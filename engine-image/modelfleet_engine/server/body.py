@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from modelfleet_engine.errors import RequestError
+from modelfleet_engine.spec.errors import RequestError
 
 MAX_DEPTH = 64
 _READ_SECONDS = 60
@@ -16,7 +16,7 @@ _LEAST_LIMIT_BYTES = 1 << 20
 _FULL_BODIES_HELD = 16
 
 
-class Bodies:
+class BodyReader:
     def __init__(self, max_model_len: int) -> None:
         self._limit_bytes = max(_LEAST_LIMIT_BYTES, _BYTES_PER_CONTEXT_TOKEN * max_model_len)
         self._held_bytes = 0

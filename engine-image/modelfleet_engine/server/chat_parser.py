@@ -11,7 +11,7 @@ from modelfleet_engine.server.text_stream import start_of_partial
 
 
 @dataclass(slots=True)
-class Parts:
+class MessageParts:
     content: str = ""
     reasoning: str = ""
     calls: list[Json] = field(default_factory=list)
@@ -28,7 +28,7 @@ class ChatParser:
         self._opener = markup.calls.opener if markup.calls else ""
         self._closer = markup.calls.closer if markup.calls else ""
         self._buffer = ""
-        self._parts = Parts()
+        self._parts = MessageParts()
         self._is_final = False
         self._skips_space = markup.thinking == "begun"
         self._call_prefix = ""  # What led up to the call that is being read.
@@ -40,9 +40,9 @@ class ChatParser:
     def is_done(self) -> bool:
         return self.call_count > 0 and not self._markup.parallel_calls
 
-    def feed(self, text: str, *, is_final: bool = False) -> Parts:
+    def feed(self, text: str, *, is_final: bool = False) -> MessageParts:
         self._buffer += text
-        self._parts = Parts()
+        self._parts = MessageParts()
         self._is_final = is_final
         while not self.is_done:
             if self._skips_space:

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from modelfleet_engine.errors import RequestError
 from modelfleet_engine.server.body import parse_json
 from modelfleet_engine.server.fields import Fields, Json
+from modelfleet_engine.spec.errors import RequestError
 
 MAX_TOOLS = 128
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -8,17 +8,17 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from modelfleet_engine.errors import RequestError
-from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.model_loop import ModelLoop, StepReport
 from modelfleet_engine.scheduling.request import FinishReason, Request
 from modelfleet_engine.scheduling.step import Output
 from modelfleet_engine.server.choice import Choice, Piece
 from modelfleet_engine.server.grammar import Guide
-from modelfleet_engine.server.metrics import Metrics, Times
+from modelfleet_engine.server.metrics import EngineMetrics, Times
 from modelfleet_engine.server.prompts import Order
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec.errors import RequestError
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Generation:
 class Engine:
     """Every method belongs to the event loop's thread."""
 
-    def __init__(self, model: LoadedModel, settings: Settings) -> None:
+    def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
         self.model = model
         self.failure: asyncio.Future[BaseException] = asyncio.Future()
         self.max_requests = settings.max_num_queued_reqs or max(256, 4 * settings.max_num_seqs)
@@ -97,7 +97,7 @@ class Engine:
             on_steps=lambda reports: post(self._deliver, reports),
             on_failure=lambda error: post(self._break_down, error),
         )
-        self.metrics = Metrics(model, settings, lambda: self._loop.load)
+        self.metrics = EngineMetrics(model, settings, lambda: self._loop.load)
         self._loop.start()
 
     def check_health(self) -> None:

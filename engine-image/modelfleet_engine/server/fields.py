@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelfleet_engine.errors import RequestError
+from modelfleet_engine.spec.errors import RequestError
 
 Json = dict[str, Any]
 

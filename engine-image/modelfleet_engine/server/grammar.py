@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from modelfleet_engine.errors import RequestError
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.server.conversation import Function
 from modelfleet_engine.server.fields import Json
 from modelfleet_engine.server.markup import END_THINK, FORCED, THINK, CallFormat, Markup
+from modelfleet_engine.spec.errors import RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -6,18 +6,18 @@ import signal
 
 from aiohttp import web
 
-from modelfleet_engine.errors import StartupError
 from modelfleet_engine.loading import LoadedModel
-from modelfleet_engine.server.api import Api
+from modelfleet_engine.server.api import EngineApi
 from modelfleet_engine.server.engine import Engine
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 _LAST_WRITES_SECONDS = 2
 
 
-async def serve(model: LoadedModel, settings: Settings) -> BaseException | None:
+async def serve(model: LoadedModel, settings: EngineSettings) -> BaseException | None:
     """Returns when the server has stopped, with the model loop's failure if that was why."""
     stopping, hurrying = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
@@ -26,7 +26,7 @@ async def serve(model: LoadedModel, settings: Settings) -> BaseException | None:
     loop.add_signal_handler(signal.SIGINT, lambda: (hurrying if stopping.is_set() else stopping).set())
     engine = Engine(model, settings)
     engine.failure.add_done_callback(lambda _: stopping.set())
-    api = Api(engine)
+    api = EngineApi(engine)
     # Cancelling a handler when its client goes away is what aborts a request that is not streaming.
     runner = web.AppRunner(
         api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
@@ -48,7 +48,7 @@ async def serve(model: LoadedModel, settings: Settings) -> BaseException | None:
     return engine.failure.result() if engine.failure.done() else None
 
 
-async def _listen(runner: web.AppRunner, settings: Settings) -> None:
+async def _listen(runner: web.AppRunner, settings: EngineSettings) -> None:
     try:
         await web.TCPSite(runner, settings.host, settings.port, backlog=1024).start()
     except OSError as error:

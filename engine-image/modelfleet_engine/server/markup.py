@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from modelfleet_engine.errors import RequestError
 from modelfleet_engine.model.tokenizer import Tokenizer
 from modelfleet_engine.server.conversation import Conversation
 from modelfleet_engine.server.fields import Json
+from modelfleet_engine.spec.errors import RequestError
 
 THINK, END_THINK = "<think>", "</think>"
 

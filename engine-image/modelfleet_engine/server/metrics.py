@@ -9,13 +9,13 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from modelfleet_engine.backends.native.cores import usable_cores
-from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.model_loop import StepReport
 from modelfleet_engine.scheduling.request import FinishReason, Request
-from modelfleet_engine.scheduling.scheduler import Load
+from modelfleet_engine.scheduling.scheduler import SchedulerLoad
 from modelfleet_engine.scheduling.step import Limit
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 _FIRST_TOKEN_SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
@@ -56,8 +56,10 @@ class Times:
         return self.last_token - self.first_token
 
 
-class Metrics:
-    def __init__(self, model: LoadedModel, settings: Settings, read_load: Callable[[], Load]) -> None:
+class EngineMetrics:
+    def __init__(
+        self, model: LoadedModel, settings: EngineSettings, read_load: Callable[[], SchedulerLoad]
+    ) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from modelfleet_engine.errors import RequestError
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.scheduling.request import Request
 from modelfleet_engine.server.body import parse_json
@@ -10,6 +9,7 @@ from modelfleet_engine.server.choice import Choice
 from modelfleet_engine.server.grammar import Rules, rules_for
 from modelfleet_engine.server.markup import Markup, render_chat
 from modelfleet_engine.server.parameters import Parameters, Prompt, Streaming, parse_parameters
+from modelfleet_engine.spec.errors import RequestError
 
 # Tokenising takes a hundred bytes or more a character, so text that can't fit is refused before that.
 MAX_CHARACTERS_PER_TOKEN = 16

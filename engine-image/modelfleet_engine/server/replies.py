@@ -5,11 +5,11 @@ import secrets
 import time
 from collections.abc import Sequence
 
-from modelfleet_engine.errors import RequestError
 from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.server.choice import Piece, Scored
 from modelfleet_engine.server.fields import Json
 from modelfleet_engine.server.prompts import Order
+from modelfleet_engine.spec.errors import RequestError
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

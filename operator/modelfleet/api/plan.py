@@ -65,3 +65,13 @@ class Plan(Record):
     """Changes that would fit or hold more, the least costly first."""
     rejected: list[RejectedChoice] = Field([])
     """Other choices, each with its reason."""
+
+
+class Unplannable(Exception):
+    """No pod can serve this spec. The message names the cause and what to change."""
+
+    def __init__(self, reason: str, message: str, closest: Plan | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+        self.closest = closest

@@ -105,7 +105,7 @@ class Speculative(Input):
     """The draft model."""
 
 
-class Engine(Input):
+class EngineOptions(Input):
     rules = (
         Rule(
             "!has(self.maxNumSeqs) || !has(self.maxNumBatchedTokens) || self.maxNumSeqs <= ("
@@ -212,7 +212,7 @@ class Spec(Input):
     """Latency to size for. No default."""
     hardware: Hardware = Field(default_factory=Hardware)
     """What the replicas may run on."""
-    engine: Engine = Field(default_factory=Engine)
+    engine: EngineOptions = Field(default_factory=EngineOptions)
     """The engine's settings."""
     autoscaling: Autoscaling = Field(default_factory=Autoscaling)
     """How replicas follow the load. A service starts at the plan's replicas, within these bounds."""

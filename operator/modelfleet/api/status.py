@@ -47,6 +47,27 @@ class Scaling(Record):
     """Present while a quota, or a lack of GPUs or other room, keeps replicas from starting."""
 
 
+class RevisionStatus(Record):
+    name: str
+    """The name of the revision's Deployment and ControllerRevision."""
+    model: str
+    """The model that its pods serve, which differs from `spec.model` until a rollout ends."""
+    runtime: str
+    """The engine that its pods run."""
+    gpu: str | None = None
+    """The card that its pods use. It is absent on the CPU."""
+    gpus_per_replica: int
+    """The GPUs in each replica, or 0 on the CPU."""
+    max_num_seqs: int
+    """The most requests that one replica runs at once."""
+    kv_cache_tokens: int
+    """The tokens that one replica's KV cache holds: measured if the engine reports it, or else planned."""
+    replicas: int
+    """The revision's pods."""
+    ready_replicas: int
+    """The revision's pods that take requests."""
+
+
 class Status(Record):
     observed_generation: int = -1
     """The generation of the spec that this status describes; -1 before the first."""
@@ -70,6 +91,8 @@ class Status(Record):
     """The commit that `spec.revision` resolved to."""
     plan: Plan | None = None
     """How the service was sized."""
+    revisions: list[RevisionStatus] = Field([])
+    """The revisions that have pods, newest first."""
     measured: Measured | None = None
     """What the engine really got."""
     scaling: Scaling | None = None

@@ -8,6 +8,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from modelfleet.api.base import Json
 
+MIB = 1 << 20
+GIB = 1 << 30
+
 _DURATION = r"^([0-9]+([.][0-9]+)?(ms|s|m|h))+$"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _MEMORY = r"^([0-9]+(?:[.][0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)$"
@@ -74,3 +77,7 @@ def duration_seconds(duration: str) -> float:
 def memory_bytes(memory: str) -> int:
     count = memory.rstrip("kKMGTi")
     return int(Decimal(count) * _BYTES[memory.removeprefix(count)])
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if abs(count) >= GIB else f"{count / MIB:.0f} MiB"

@@ -10,18 +10,18 @@ import typer
 
 from modelfleet.cli import load_options as load
 from modelfleet.cli import terminal
-from modelfleet.cli.plan import Output
+from modelfleet.cli.plan import PlanFormat
 from modelfleet.cli.terminal import ApiKeyOption, ModelOption, OutputOption
 from modelfleet.measure.errors import MeasureError
 
 if TYPE_CHECKING:
     from modelfleet.api.base import Json
     from modelfleet.measure.bench.record import BenchRecord, Objective, Setup
-    from modelfleet.measure.bench.run import Target
+    from modelfleet.measure.bench.run import BenchTarget
     from modelfleet.measure.bench.workload import Workload
 
 
-class Api(StrEnum):
+class BenchRoute(StrEnum):
     chat = "chat"
     completions = "completions"
 
@@ -48,7 +48,7 @@ def bench(
     slo_ttft: load.TtftOption = None,
     slo_tpot: load.TpotOption = None,
     timeout: load.TimeoutOption = None,
-    api: Annotated[Api, typer.Option(help="The route to drive.")] = Api.chat,
+    api: Annotated[BenchRoute, typer.Option(help="The route to drive.")] = BenchRoute.chat,
     extra_body: Annotated[str, typer.Option(metavar="JSON", help="More fields for each request.")] = "{}",
     seed: Annotated[int, typer.Option(help="For lengths and arrivals.")] = 0,
     service: Annotated[
@@ -68,7 +68,7 @@ def bench(
         tuple[Path, Path] | None,
         typer.Option(metavar="BEFORE AFTER", help="Compare two records; send nothing."),
     ] = None,
-    output: OutputOption = Output.text,
+    output: OutputOption = PlanFormat.text,
 ) -> None:
     """Measure an OpenAI endpoint's latency and throughput, and name what holds it back."""
     from modelfleet.cli.bench_report import show_record
@@ -78,9 +78,9 @@ def bench(
 
     from modelfleet.measure.bench.prompts import read_prompts
     from modelfleet.measure.bench.record import Objective
-    from modelfleet.measure.bench.run import Target
+    from modelfleet.measure.bench.run import BenchTarget
     from modelfleet.measure.bench.workload import Lengths, Workload
-    from modelfleet.measure.endpoint import Endpoint
+    from modelfleet.measure.endpoint import OpenAiEndpoint
     from modelfleet.measure.traces import read_trace
 
     faults = {
@@ -108,18 +108,18 @@ def bench(
             prefixes=prefixes,
             warmup=warmup,
             timeout_seconds=timeout or Workload.timeout_seconds,
-            is_chat=api == Api.chat,
+            is_chat=api == BenchRoute.chat,
             extra_body=_json_object(extra_body),
             seed=seed,
         )
-        endpoint = Endpoint.from_user(url or "", model or (service and service.split("/")[-1]), api_key)
-        target = Target(endpoint, metrics_url or (), _stated(setup or []))
+        endpoint = OpenAiEndpoint.from_user(url or "", model or (service and service.split("/")[-1]), api_key)
+        target = BenchTarget(endpoint, metrics_url or (), _stated(setup or []))
         if save:
             terminal.check_writable(save)
         load.allow_many_connections()
         slo = Objective(ttft_seconds=slo_ttft, tpot_seconds=slo_tpot)
         record = terminal.run(_measure(target, workload, slo, service))
-        if output == Output.json:
+        if output == PlanFormat.json:
             terminal.show_json(record.to_json())
         else:
             show_record(record)
@@ -134,7 +134,7 @@ def bench(
 
 
 async def _measure(
-    target: "Target", workload: "Workload", slo: "Objective", name: str | None
+    target: "BenchTarget", workload: "Workload", slo: "Objective", name: str | None
 ) -> "BenchRecord":
     import asyncio
     from dataclasses import replace
@@ -142,7 +142,7 @@ async def _measure(
     from modelfleet.measure.bench.run import run_bench
     from modelfleet.measure.endpoint import model_card, with_model
 
-    async def run(target: "Target", slo: "Objective") -> "BenchRecord":
+    async def run(target: "BenchTarget", slo: "Objective") -> "BenchRecord":
         stop = asyncio.Event()
         with terminal.on_signals(stop.set), terminal.progress("Requests", workload.total) as advance:
             return await run_bench(target, workload, slo, advance, stop)
@@ -163,14 +163,14 @@ async def _measure(
     return await run_against(name, target, slo, run)
 
 
-def _compare(before: Path, after: Path, output: Output) -> None:
+def _compare(before: Path, after: Path, output: PlanFormat) -> None:
     from modelfleet.cli.bench_report import show_comparison
     from modelfleet.measure.bench.comparison import compare_records
     from modelfleet.measure.bench.record import read_record
 
     with terminal.faults_explained():
         comparison = compare_records(read_record(before), read_record(after))
-    if output == Output.json:
+    if output == PlanFormat.json:
         terminal.show_json(comparison.model_dump(mode="json", by_alias=True))
     else:
         show_comparison(comparison)

@@ -1,10 +1,10 @@
 """A bench record, or two, laid out for a terminal."""
 
+from modelfleet.api.units import format_bytes
 from modelfleet.cli.terminal import plain, say, show_table
 from modelfleet.measure.bench.comparison import Figure, RecordComparison
 from modelfleet.measure.bench.record import BenchRecord
 from modelfleet.measure.wording import number_text, seconds_text, share_text
-from modelfleet.sizing.memory import format_bytes
 
 
 def _bytes_text(size: float | None) -> str:

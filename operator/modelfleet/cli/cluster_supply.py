@@ -6,17 +6,17 @@ import sys
 import aiohttp
 from kubernetes.aio import config
 
+from modelfleet.api import kinds
 from modelfleet.api.identity import Owner
-from modelfleet.cli.manifest import Service
-from modelfleet.controller import kinds
+from modelfleet.api.names import SERVICE_LABEL, label_value
+from modelfleet.api.settings import Settings
+from modelfleet.cli.manifest import ServiceManifest
 from modelfleet.controller.capacity import CapacityReader
-from modelfleet.controller.kube import ApiError, connect, own_namespace
-from modelfleet.manifests.names import SERVICE_LABEL, label_value
-from modelfleet.settings import Settings
-from modelfleet.sizing.supply import Supply, read_supply
+from modelfleet.hardware.supply import Supply, read_supply
+from modelfleet.kube.client import ApiError, connect, own_namespace
 
 
-def read_cluster_supply(service: Service, settings: Settings) -> Supply:
+def read_cluster_supply(service: ServiceManifest, settings: Settings) -> Supply:
     """Exits on a fault."""
     try:
         return asyncio.run(_read(service, settings))
@@ -28,7 +28,7 @@ def read_cluster_supply(service: Service, settings: Settings) -> Supply:
         sys.exit(f"modelfleet: the API server does not answer: {str(error) or 'timed out'}")
 
 
-async def _read(service: Service, settings: Settings) -> Supply:
+async def _read(service: ServiceManifest, settings: Settings) -> Supply:
     owner = Owner(service.namespace or own_namespace(), service.name)
     async with connect() as kube:
         capacity = await CapacityReader(kube, settings.namespaces).read(owner)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelfleet.cli import terminal
-from modelfleet.cli.plan import Output
+from modelfleet.cli.plan import PlanFormat
 from modelfleet.cli.terminal import ApiKeyOption, ModelOption, OutputOption, UrlOption
 
 if TYPE_CHECKING:
@@ -42,15 +42,15 @@ def evaluate(
     match: Annotated[MatchName, typer.Option(help="For cases that name none.")] = MatchName.contains,
     max_tokens: Annotated[int, typer.Option(min=1, help="For cases that set none.")] = 256,
     concurrency: Annotated[int, typer.Option(min=1, max=1024)] = 4,
-    output: OutputOption = Output.text,
+    output: OutputOption = PlanFormat.text,
 ) -> None:
     """Score an endpoint on your cases, or compare it with a baseline."""
     from yarl import URL
 
-    from modelfleet.measure.endpoint import Endpoint, with_model
+    from modelfleet.measure.endpoint import OpenAiEndpoint, with_model
     from modelfleet.measure.eval.cases import read_cases
     from modelfleet.measure.eval.comparison import Comparison
-    from modelfleet.measure.eval.scoring import Asking, compare_endpoints, score_endpoint
+    from modelfleet.measure.eval.scoring import EvalOptions, compare_endpoints, score_endpoint
 
     is_comparing = bool(baseline_url or baseline_model)
     if max_score_drop is not None and not is_comparing:
@@ -58,18 +58,20 @@ def evaluate(
 
     async def measure() -> "Score | Comparison":
         known = read_cases(cases, match.value)
-        asking = Asking(concurrency, max_tokens)
-        candidate = await with_model(Endpoint.from_user(url, model, api_key))
+        asking = EvalOptions(concurrency, max_tokens)
+        candidate = await with_model(OpenAiEndpoint.from_user(url, model, api_key))
         with terminal.progress("Asking", len(known) * (1 + is_comparing)) as advance:
             if not is_comparing:
                 return await score_endpoint(candidate, known, asking, advance)
-            baseline = Endpoint.from_user(baseline_url or url, baseline_model or model, baseline_api_key)
+            baseline = OpenAiEndpoint.from_user(
+                baseline_url or url, baseline_model or model, baseline_api_key
+            )
             if not baseline.api_key and URL(baseline.url).origin() == URL(candidate.url).origin():
                 baseline = replace(baseline, api_key=candidate.api_key)
             return await compare_endpoints(await with_model(baseline), candidate, known, asking, advance)
 
     result = terminal.run(measure())
-    if output == Output.json:
+    if output == PlanFormat.json:
         terminal.show_json(result.to_json())
     elif isinstance(result, Comparison):
         _show_comparison(result)

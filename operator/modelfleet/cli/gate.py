@@ -38,7 +38,7 @@ def gate(
 def _score(model: str, baseline: str, candidate: str, path: Path) -> "Scores":
     import asyncio
 
-    from modelfleet.measure.endpoint import Endpoint
+    from modelfleet.measure.endpoint import OpenAiEndpoint
     from modelfleet.measure.errors import MeasureError
     from modelfleet.measure.eval.cases import read_cases
     from modelfleet.measure.eval.scoring import compare_endpoints
@@ -50,7 +50,9 @@ def _score(model: str, baseline: str, candidate: str, path: Path) -> "Scores":
         )
     cases = read_cases(path)
     try:
-        found = asyncio.run(compare_endpoints(Endpoint(baseline, model), Endpoint(candidate, model), cases))
+        found = asyncio.run(
+            compare_endpoints(OpenAiEndpoint(baseline, model), OpenAiEndpoint(candidate, model), cases)
+        )
     except MeasureError:
         # An engine's refusal may quote the prompt.
         raise MeasureError(f"a revision stopped answering, or refused every case. {_TO_SEE_WHY}") from None

@@ -19,15 +19,15 @@ def fetch(
     shared: Annotated[bool, typer.Option(help="The folder outlives this pod.")] = False,
 ) -> None:
     """Download a model's files, unless the folder has them all."""
-    from modelfleet.in_pod.store import Corrupt, Store
+    from modelfleet.agents.store import Corrupt, Store
 
     store = Store(into, gguf or "", outlives_pod=shared)
     if store.is_complete():
         print(f"{repo} is already in {into}")
         return
 
-    from modelfleet.in_pod.download import download
-    from modelfleet.inspection.report import InspectionError
+    from modelfleet.agents.download import download
+    from modelfleet.model.report import InspectionError
 
     # A container's first process ignores a signal that it has no handler for, and the store needs no tidying.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
@@ -57,15 +57,15 @@ def attend(
     ollama: Annotated[str | None, typer.Option(help="For Ollama, the model to load, as JSON.")] = None,
 ) -> None:
     """Keep llama.cpp's or Ollama's model loaded, and let its requests end before it stops."""
-    from modelfleet.in_pod.attendant import Attendant
-    from modelfleet.in_pod.engines import Engine, LlamaCpp, Ollama, Unservable
+    from modelfleet.agents.engines import EngineClient, LlamaCpp, Ollama, Unservable
+    from modelfleet.agents.sidecar import Sidecar
 
-    engine: Engine = LlamaCpp(engine_url)
+    engine: EngineClient = LlamaCpp(engine_url)
     if ollama:
         model = json.loads(ollama)
         engine = Ollama(engine_url, **model | {key: Path(model[key]) for key in ("file", "blobs")})
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    attendant = Attendant((host, port), engine, pause_seconds, drain_seconds)
+    attendant = Sidecar((host, port), engine, pause_seconds, drain_seconds)
     threading.Thread(target=attendant.serve_forever, daemon=True).start()
     try:
         attendant.keep_loaded()

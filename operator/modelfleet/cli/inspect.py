@@ -14,7 +14,7 @@ def inspect(
     report: Annotated[Path | None, typer.Option(help="Where to write the report, besides the log.")] = None,
 ) -> None:
     """Read a model's config and weight sizes, and report them as JSON."""
-    from modelfleet.inspection.model import inspect_model
+    from modelfleet.agents.inspection.model import inspect_model
 
     outcome = inspect_model(model, revision, draft)
     text = outcome.to_text()

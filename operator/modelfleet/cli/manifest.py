@@ -56,13 +56,13 @@ class _Resource(Input):
 
 
 @dataclass(frozen=True)
-class Service:
+class ServiceManifest:
     name: str
     namespace: str | None
     spec: Spec
 
 
-def parse_services(data: bytes) -> list[Service]:
+def parse_services(data: bytes) -> list[ServiceManifest]:
     """Raises ValueError, naming each faulty field."""
     services = []
     for number, found in enumerate(parse_objects(data), 1):
@@ -84,7 +84,7 @@ def parse_services(data: bytes) -> list[Service]:
             raise ValueError(f"{_label(found, number)}: {describe_errors(error, '')}{hint}") from None
         meta = resource.metadata
         name = meta.name or (meta.generate_name or "").rstrip("-")
-        services.append(Service(name, meta.namespace or None, resource.spec))
+        services.append(ServiceManifest(name, meta.namespace or None, resource.spec))
     if not services:
         raise ValueError(f"it holds no {KIND} of apiVersion {API_VERSION}")
     return services
@@ -100,7 +100,7 @@ def _is_quoted_number(fault: str, value: object) -> bool:
     return is_digits and fault in ("int_type", "float_type")
 
 
-def read_services(path: Path, name: str | None = None) -> list[Service]:
+def read_services(path: Path, name: str | None = None) -> list[ServiceManifest]:
     """Every service of the file, or those of that name; `-` is standard input. Exits on a fault."""
     try:
         services = parse_services(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
@@ -114,7 +114,7 @@ def read_services(path: Path, name: str | None = None) -> list[Service]:
     return named
 
 
-def read_service(path: Path, name: str | None = None) -> Service:
+def read_service(path: Path, name: str | None = None) -> ServiceManifest:
     """For a command that can take only one."""
     first, *others = read_services(path, name)
     if others:
@@ -122,5 +122,5 @@ def read_service(path: Path, name: str | None = None) -> Service:
     return first
 
 
-def _names(services: list[Service]) -> str:
+def _names(services: list[ServiceManifest]) -> str:
     return ", ".join(service.name for service in services)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from modelfleet.api.spec import Spec
 from modelfleet.cli.documents import decode_text
-from modelfleet.inspection.report import InspectionError
-from modelfleet.sizing.config import facts_from_config
-from modelfleet.sizing.facts import ModelFacts, UnsupportedModel
+from modelfleet.model.config import facts_from_config
+from modelfleet.model.facts import ModelFacts, UnsupportedModel
+from modelfleet.model.report import InspectionError
 
 _MOST_CONFIG_BYTES = 64 << 20
 
@@ -27,7 +27,7 @@ def _read(model: str, revision: str | None, local: Path | None, option: str) -> 
     if local is None and model.startswith("pvc://"):
         sys.exit(f"modelfleet: only a pod can read {model}. Pass its config.json with {option}.")
 
-    from modelfleet.inspection.model import read_model
+    from modelfleet.agents.inspection.model import read_model
 
     try:
         return read_model(str(local.absolute())) if local else read_model(model, revision)

@@ -11,13 +11,13 @@ import typer
 from modelfleet.cli.values import ValuesOption, read_values
 
 if TYPE_CHECKING:
-    from modelfleet.cli.manifest import Service
-    from modelfleet.settings import Settings
-    from modelfleet.sizing.facts import ModelFacts
+    from modelfleet.api.settings import Settings
+    from modelfleet.cli.manifest import ServiceManifest
+    from modelfleet.model.facts import ModelFacts
     from modelfleet.sizing.shape import Sizing
 
 
-class Output(StrEnum):
+class PlanFormat(StrEnum):
     text = "text"
     json = "json"
 
@@ -42,17 +42,19 @@ def plan(
     values: ValuesOption = None,
     name: NameOption = None,
     output: Annotated[
-        Output, typer.Option("--output", "-o", help="json has the keys of status.plan.")
-    ] = Output.text,
+        PlanFormat, typer.Option("--output", "-o", help="json has the keys of status.plan.")
+    ] = PlanFormat.text,
 ) -> None:
     """Size a service and explain the result. Exits 1 if nothing fits."""
+    from modelfleet.api.plan import Unplannable
     from modelfleet.cli.manifest import read_service
     from modelfleet.cli.model_facts import read_facts
     from modelfleet.cli.plan_report import plan_report
-    from modelfleet.sizing.shape import Unplannable
 
     settings, refusals = read_values(values), []
-    services = [read_service(file, name)] if output == Output.json else _services(file, name, model_config)
+    services = (
+        [read_service(file, name)] if output == PlanFormat.json else _services(file, name, model_config)
+    )
     for service in services:
         facts, fault = read_facts(service.spec, model_config, draft_config), {}
         try:
@@ -61,11 +63,11 @@ def plan(
             refusals.append(f"modelfleet: {service.name}: {refusal.message}")
             fault = {"error": {"reason": refusal.reason, "message": refusal.message}}
             if refusal.closest is None:
-                if output == Output.json:
+                if output == PlanFormat.json:
                     print(json.dumps(fault, indent=2))
                 continue
             shown = refusal.closest
-        if output == Output.json:
+        if output == PlanFormat.json:
             print(json.dumps(shown.to_json() | fault, indent=2))
         else:
             typer.echo(plan_report(service, shown, refused=bool(fault), encoding=sys.stdout.encoding))
@@ -86,9 +88,9 @@ def render(
     """Print the objects that the operator would create, as YAML."""
     import yaml
 
+    from modelfleet.api.plan import Unplannable
     from modelfleet.cli.model_facts import read_facts
     from modelfleet.manifests.children import render_children
-    from modelfleet.sizing.shape import Unplannable
 
     settings, children = read_values(values), []
     for service in _services(file, name, model_config):
@@ -103,11 +105,13 @@ def render(
     sys.stdout.write(yaml.safe_dump_all(json.loads(json.dumps(children)), sort_keys=False))
 
 
-def size(service: "Service", facts: "ModelFacts", settings: "Settings", cluster: bool = False) -> "Sizing":
+def size(
+    service: "ServiceManifest", facts: "ModelFacts", settings: "Settings", cluster: bool = False
+) -> "Sizing":
     """As the operator would. Raises Unplannable."""
+    from modelfleet.hardware.supply import catalogue_supply
     from modelfleet.runtimes.registry import runtime_for
     from modelfleet.sizing.planner import size_service
-    from modelfleet.sizing.supply import catalogue_supply
 
     runtime = runtime_for(service.spec, settings)
     runtime.check(service.spec, service.name)
@@ -119,7 +123,7 @@ def size(service: "Service", facts: "ModelFacts", settings: "Settings", cluster:
     return size_service(service.spec, facts, runtime.profile, read_cluster_supply(service, settings))
 
 
-def _services(file: Path, name: str | None, model_config: Path | None) -> list["Service"]:
+def _services(file: Path, name: str | None, model_config: Path | None) -> list["ServiceManifest"]:
     from modelfleet.cli.manifest import read_services
 
     services = read_services(file, name)

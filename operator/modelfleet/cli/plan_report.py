@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 import typer
 
 from modelfleet.api.plan import Plan
-from modelfleet.cli.manifest import Service
-from modelfleet.sizing.memory import format_bytes
+from modelfleet.api.units import format_bytes
+from modelfleet.cli.manifest import ServiceManifest
 
 _WIDTH = 100
 _BAR_CELLS = 60
@@ -26,7 +26,7 @@ class _Part:
     note: str = ""
 
 
-def plan_report(service: Service, plan: Plan, *, refused: bool, encoding: str | None) -> str:
+def plan_report(service: ServiceManifest, plan: Plan, *, refused: bool, encoding: str | None) -> str:
     lines = [
         typer.style(f"{service.name}: {service.spec.model} on {plan.runtime}", bold=True),
         *_verdict(service, plan, refused),
@@ -49,7 +49,7 @@ def _count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _verdict(service: Service, plan: Plan, refused: bool) -> Iterator[str]:
+def _verdict(service: ServiceManifest, plan: Plan, refused: bool) -> Iterator[str]:
     cpu = service.spec.hardware.cpu
     hardware = f"{plan.gpus_per_replica} x {plan.gpu}"
     if cpu:

@@ -9,7 +9,14 @@ from typing import Annotated
 
 import typer
 
-from modelfleet.cli.plan import DraftConfigOption, FileArgument, ModelConfigOption, NameOption, Output, size
+from modelfleet.cli.plan import (
+    DraftConfigOption,
+    FileArgument,
+    ModelConfigOption,
+    NameOption,
+    PlanFormat,
+    size,
+)
 from modelfleet.cli.values import ValuesOption, read_values
 
 _LONGEST_START_SECONDS = 86_400
@@ -27,16 +34,16 @@ def simulate(
     rate_scale: Annotated[float, typer.Option(help="This many times the requests, in the same time.")] = 1,
     values: ValuesOption = None,
     name: NameOption = None,
-    output: Annotated[Output, typer.Option("--output", "-o")] = Output.text,
+    output: Annotated[PlanFormat, typer.Option("--output", "-o")] = PlanFormat.text,
 ) -> None:
     """Replay a trace against a manifest, and report SLO misses and GPU-hours."""
+    from modelfleet.api.plan import Unplannable
     from modelfleet.cli.manifest import read_service
     from modelfleet.cli.model_facts import read_facts
     from modelfleet.measure.errors import MeasureError
     from modelfleet.measure.simulate.replay import PlannedService, replay
     from modelfleet.measure.simulate.report import report
     from modelfleet.measure.traces import read_trace, scale_rate
-    from modelfleet.sizing.shape import Unplannable
 
     start_seconds = _start_seconds(cold_start)
     if not (math.isfinite(rate_scale) and rate_scale > 0):
@@ -51,7 +58,7 @@ def simulate(
         sys.exit(f"modelfleet: {service.name}: {refusal.message}")
     except MeasureError as error:
         sys.exit(f"modelfleet: {error}")
-    if output == Output.json:
+    if output == PlanFormat.json:
         print(json.dumps(outcome.model_dump(mode="json", by_alias=True), indent=2))
     else:
         typer.echo(report(service.name, outcome, sys.stdout.encoding))

@@ -6,7 +6,7 @@ import typer
 
 from modelfleet.cli import load_options as load
 from modelfleet.cli import terminal
-from modelfleet.cli.plan import Output
+from modelfleet.cli.plan import PlanFormat
 from modelfleet.cli.terminal import OutputOption
 from modelfleet.cli.values import ValuesOption, read_values
 from modelfleet.measure.wording import UNKNOWN, number_text, seconds_text, share_text
@@ -31,16 +31,16 @@ def status(
     ] = None,
     window: Annotated[float | None, load.time_option("Default: 5s, or 5m with Prometheus.")] = None,
     values: ValuesOption = None,
-    output: OutputOption = Output.text,
+    output: OutputOption = PlanFormat.text,
 ) -> None:
     """Show each service's latency, prefix hits, KV and GPU use, queue and cost, and what holds it back."""
-    from modelfleet.controller.holdings import holdings_of
+    from modelfleet.api.settings import Settings
+    from modelfleet.decide.holdings import holdings_of
+    from modelfleet.hardware.cards import Catalogue
     from modelfleet.measure.cluster import logged_in
     from modelfleet.measure.status.from_pods import watch_pods
     from modelfleet.measure.status.inventory import Inventory, installed_settings, take_inventory
     from modelfleet.measure.status.numbers import numbers_of
-    from modelfleet.settings import Settings
-    from modelfleet.sizing.cards import Catalogue
 
     seconds = window or (_PROMETHEUS_SECONDS if prometheus else _POD_SECONDS)
     given = values and read_values(values)
@@ -76,7 +76,7 @@ def status(
 
     load.allow_many_connections()
     fleet, rows = terminal.run(read())
-    if output == Output.json:
+    if output == PlanFormat.json:
         services = [row.model_dump(mode="json", by_alias=True) for row in rows]
         source = "prometheus" if prometheus else "pods"
         document = {"source": source, "windowSeconds": seconds, "services": services, "warnings": fleet.notes}

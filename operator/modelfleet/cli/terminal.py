@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from modelfleet.cli.plan import Output
+from modelfleet.cli.plan import PlanFormat
 from modelfleet.measure.errors import MeasureError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ UrlOption = Annotated[
 ModelOption = Annotated[str | None, typer.Option(help="Default: the endpoint's only model.")]
 ApiKeyOption = Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", help="Sent as a bearer token.")]
 NamespaceOption = Annotated[str | None, typer.Option("--namespace", "-n", help="Default: the context's.")]
-OutputOption = Annotated[Output, typer.Option("--output", "-o", help="Tables, or JSON.")]
+OutputOption = Annotated[PlanFormat, typer.Option("--output", "-o", help="Tables, or JSON.")]
 
 _PIPE_COLUMNS = 160
 

@@ -10,13 +10,13 @@ import typer
 
 from modelfleet.cli import load_options as load
 from modelfleet.cli import terminal
-from modelfleet.cli.plan import Output
+from modelfleet.cli.plan import PlanFormat
 from modelfleet.cli.terminal import NamespaceOption, OutputOption
 from modelfleet.measure.errors import MeasureError
 
 if TYPE_CHECKING:
     from modelfleet.measure.tune.knee import Tuning
-    from modelfleet.measure.tune.run import Wishes
+    from modelfleet.measure.tune.run import TuneOptions
 
 _ValuesOption = Annotated[
     str | None,
@@ -43,7 +43,7 @@ def tune(
     timeout: load.TimeoutOption = None,
     start_timeout: Annotated[float | None, load.time_option("For each setting's pod. Default: 30m.")] = None,
     report: Annotated[Path, typer.Option(help="Where to write the HTML report.")] = Path("tune.html"),
-    output: OutputOption = Output.text,
+    output: OutputOption = PlanFormat.text,
 ) -> None:
     """Sweep the batch limits on a scratch copy of a service, and print a patch for its manifest.
 
@@ -54,13 +54,13 @@ def tune(
     from modelfleet.measure.bench.record import Objective
     from modelfleet.measure.bench.workload import Lengths, Workload
     from modelfleet.measure.tune.report import html_report
-    from modelfleet.measure.tune.run import Wishes
+    from modelfleet.measure.tune.run import TuneOptions
     from modelfleet.measure.tune.sweep import conclude
 
     with terminal.faults_explained():
         if concurrency and rate:
             raise MeasureError("give --concurrency or --rate, not both")
-        wishes = Wishes(
+        wishes = TuneOptions(
             workload=Workload(
                 concurrency=concurrency,
                 rate=rate,
@@ -107,7 +107,9 @@ def _tell(news: str) -> None:
         print(terminal.printable(news), file=sys.stderr)
 
 
-async def _sweep(name: str, namespace: str | None, wishes: "Wishes") -> "tuple[Tuning | None, str | int]":
+async def _sweep(
+    name: str, namespace: str | None, wishes: "TuneOptions"
+) -> "tuple[Tuning | None, str | int]":
     """What was measured, and how to exit if the sweep was cut short."""
     import asyncio
 
@@ -134,12 +136,12 @@ async def _sweep(name: str, namespace: str | None, wishes: "Wishes") -> "tuple[T
     return tuning, 0
 
 
-def _show(tuning: "Tuning", output: Output) -> None:
+def _show(tuning: "Tuning", output: PlanFormat) -> None:
     from modelfleet.measure.tune.knee import is_inside
     from modelfleet.measure.tune.report import COLUMNS, cells, patch_yaml, row_name
 
     terminal.warn([*(f"{t.limits}: {t.error}" for t in tuning.trials if t.error), *tuning.warnings])
-    if output == Output.json:
+    if output == PlanFormat.json:
         terminal.show_json(tuning.model_dump(mode="json", by_alias=True))
         return
     rows = []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from modelfleet.settings import Settings
+    from modelfleet.api.settings import Settings
 
 ValuesOption = Annotated[Path | None, typer.Option(help="The chart's values, as a YAML file.")]
 
@@ -17,7 +17,7 @@ def read_values(path: Path | None) -> "Settings":
     from pydantic import ValidationError
 
     from modelfleet.api.base import describe_errors
-    from modelfleet.settings import Settings
+    from modelfleet.api.settings import Settings
 
     try:
         return Settings.model_validate((path and yaml.safe_load(path.read_bytes())) or {})

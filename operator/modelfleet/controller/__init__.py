@@ -1,1 +1,1 @@
-"""The running operator: watches, the work queue, the cluster client and scraping."""
+"""Runs the operator: watches fill a cache, a queue orders reconciles, and a writer applies them."""

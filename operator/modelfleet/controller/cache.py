@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller import kinds
-from modelfleet.controller.kinds import Kind
-from modelfleet.manifests.names import NAME_ANNOTATION, SERVICE_LABEL, label_value
+from modelfleet.api.kinds import Kind
+from modelfleet.api.names import NAME_ANNOTATION, SERVICE_LABEL, label_value
 
 Found = dict[Kind, list[Json]]
 Versions = dict[tuple[Kind, str], int]
@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
     """JSON, which takes a fifth of the memory of the dicts."""
 
 
-class Cache:
+class ObjectCache:
     """An object never goes back to an older version, so a decision always sees the writes before it."""
 
     def __init__(self) -> None:

@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.api.identity import Owner
-from modelfleet.controller import kinds
-from modelfleet.controller.kube import Kube
-from modelfleet.controller.seen import Capacity
-from modelfleet.manifests.names import SERVICE_LABEL, label_value
-from modelfleet.sizing.nodes import GPU_RESOURCE
+from modelfleet.api.names import SERVICE_LABEL, label_value
+from modelfleet.decide.snapshot import ClusterCapacity
+from modelfleet.hardware.nodes import GPU_RESOURCE
+from modelfleet.kube.client import Kube
 
 _REUSE_FACTOR = 20
 _LONGEST_REUSE_SECONDS = 15
@@ -31,13 +31,13 @@ class CapacityReader:
     def forget(self) -> None:
         self._is_outdated = True
 
-    async def read(self, owner: Owner) -> Capacity:
+    async def read(self, owner: Owner) -> ClusterCapacity:
         async with self._lock:
             if self._is_outdated or time.monotonic() >= self._expires_at:
                 await self._refresh()
         own = {"namespace": owner.namespace, "service": label_value(owner.name)}
         pods = [pod for pod in self._pods if pod["metadata"] != own]
-        return Capacity(self._nodes, pods, await self._kube.list(kinds.QUOTAS, owner.namespace))
+        return ClusterCapacity(self._nodes, pods, await self._kube.list(kinds.QUOTAS, owner.namespace))
 
     async def _refresh(self) -> None:
         started, self._expires_at, self._is_outdated = time.monotonic(), 0, False

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from modelfleet.api import kinds
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.api.status import Status
 from modelfleet.api.units import duration_seconds
-from modelfleet.controller import kinds
-from modelfleet.controller.cache import Cache, Found
-from modelfleet.controller.holdings import holdings_of
+from modelfleet.controller.cache import Found, ObjectCache
+from modelfleet.decide.holdings import holdings_of
+from modelfleet.hardware.cards import Catalogue
 from modelfleet.scaling.replicas import most_replicas
-from modelfleet.settings import Settings
-from modelfleet.sizing.cards import Catalogue
 
 _GAUGES = {
     "ready_replicas": "Pods that take requests.",
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 class ServiceMetrics(Collector):
     """Reads the cache, so it must be collected on the event loop."""
 
-    def __init__(self, cache: Cache, settings: Settings) -> None:
+    def __init__(self, cache: ObjectCache, settings: Settings) -> None:
         self._cache = cache
         self._catalogue = Catalogue(settings)
 

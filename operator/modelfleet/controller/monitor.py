@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING
 import aiohttp
 
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller.gateway_load import Gateways
-from modelfleet.controller.kube import Kube
-from modelfleet.controller.load_watch import LoadWatch
-from modelfleet.controller.scrape import Endpoint, Scraper
-from modelfleet.scaling.history import History
-from modelfleet.scaling.load import ROUND_SECONDS, GatewayLoad, Load, Sample
+from modelfleet.api.settings import Settings
+from modelfleet.decide.load_watch import LoadWatch, ScrapeTarget
+from modelfleet.kube.client import Kube
+from modelfleet.scaling.history import LoadHistory
+from modelfleet.scaling.load import ROUND_SECONDS, GatewayLoad, PodLoad, Sample
 from modelfleet.scaling.replicas import choose_replicas
-from modelfleet.settings import Settings
+from modelfleet.telemetry.gateway_load import Gateways
+from modelfleet.telemetry.scrape import Scraper
 
 if TYPE_CHECKING:
-    from modelfleet.controller.prometheus import FleetSeries, Prometheus
+    from modelfleet.telemetry.prometheus import FleetSeries, PrometheusClient
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Readings:
-    history: History = field(default_factory=History)
+    history: LoadHistory = field(default_factory=LoadHistory)
     kv_cache_tokens: dict[str, int] = field(default_factory=dict)
 
 
@@ -52,11 +52,11 @@ class Monitor:
         self._session, self._wake, self._kube = session, wake, kube
         self._gateway_namespace = settings.release_namespace
         self._gateways = Gateways(session)
-        self._prometheus: Prometheus | None = None
+        self._prometheus: PrometheusClient | None = None
         if settings.prometheus.url:
-            from modelfleet.controller import prometheus
+            from modelfleet.telemetry import prometheus
 
-            self._prometheus = prometheus.Prometheus(settings.prometheus.url)
+            self._prometheus = prometheus.PrometheusClient(settings.prometheus.url)
         self._query: asyncio.Task[FleetSeries | None] | None = None
         self._followed: dict[ServiceKey, _Followed] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -122,8 +122,8 @@ class Monitor:
             log.exception("%s: reading the load failed", key)
 
     async def _read_pods(
-        self, key: ServiceKey, scraper: Scraper, endpoints: list[Endpoint]
-    ) -> tuple[list[Load | None], str]:
+        self, key: ServiceKey, scraper: Scraper, endpoints: list[ScrapeTarget]
+    ) -> tuple[list[PodLoad | None], str]:
         """With what to tell the user if none of them could be read."""
         if self._query is None or not endpoints:
             scraper.keep_only(endpoints)
@@ -134,7 +134,7 @@ class Monitor:
         return loads, "Prometheus has no fresh series for any replica"
 
 
-def _take_in(followed: _Followed, endpoints: list[Endpoint], sample: Sample) -> bool:
+def _take_in(followed: _Followed, endpoints: list[ScrapeTarget], sample: Sample) -> bool:
     """Whether there is news."""
     watch, before = followed.watch, followed.readings
     history = before.history.adding(sample, watch.scale.replicas, watch.capacity, watch.spec.autoscaling)

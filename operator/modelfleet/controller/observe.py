@@ -3,16 +3,16 @@
 import asyncio
 from datetime import UTC, datetime
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller import kinds
-from modelfleet.controller.cache import Cache, Found
-from modelfleet.controller.kube import Kube
-from modelfleet.controller.seen import Seen, is_owned_by
-from modelfleet.manifests.names import SERVICE_LABEL, label_value, service_name
+from modelfleet.api.names import SERVICE_LABEL, label_value, service_name
+from modelfleet.controller.cache import Found, ObjectCache
+from modelfleet.decide.snapshot import Snapshot, is_owned_by
+from modelfleet.kube.client import Kube
 
 
-async def observe(kube: Kube, cache: Cache, key: ServiceKey) -> Seen | None:
+async def observe(kube: Kube, cache: ObjectCache, key: ServiceKey) -> Snapshot | None:
     """None for a service that is gone or going: the garbage collector removes its children."""
     if key in cache.doubted:
         before = cache.versions(key)
@@ -28,7 +28,7 @@ async def observe(kube: Kube, cache: Cache, key: ServiceKey) -> Seen | None:
         return {item["metadata"]["name"]: item for item in found[kind] if is_owned_by(item, uid)}
 
     name = service_name(key.name)
-    return Seen(
+    return Snapshot(
         resource=resource,
         now=datetime.now(UTC),
         stored_revisions=owned(kinds.REVISIONS),

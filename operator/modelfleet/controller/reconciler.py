@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller.cache import Cache
+from modelfleet.api.settings import Settings
+from modelfleet.controller.cache import ObjectCache
 from modelfleet.controller.capacity import CapacityReader
-from modelfleet.controller.decide import RECHECK_SECONDS, Outcome, decide
-from modelfleet.controller.kube import ApiError, Kube
 from modelfleet.controller.monitor import Monitor
 from modelfleet.controller.observe import observe
-from modelfleet.controller.seen import Seen
-from modelfleet.controller.status import events_between, with_trouble
-from modelfleet.controller.target import CapacityNeeded
-from modelfleet.controller.trouble import Trouble
 from modelfleet.controller.writer import Writer
-from modelfleet.controller.writes import stops_pods
+from modelfleet.decide.problems import Problem
+from modelfleet.decide.service import RECHECK_SECONDS, Decision, decide
+from modelfleet.decide.snapshot import Snapshot
+from modelfleet.decide.status import events_between, with_problem
+from modelfleet.decide.target import CapacityNeeded
+from modelfleet.decide.writes import stops_pods
+from modelfleet.kube.client import ApiError, Kube
 from modelfleet.rollout.turns import Turns, Update
-from modelfleet.settings import Settings
 
 _STALE_STATUSES = (404, 409, 422)
 
@@ -29,7 +29,7 @@ class Reconciler:
     def __init__(
         self,
         kube: Kube,
-        cache: Cache,
+        cache: ObjectCache,
         monitor: Monitor,
         settings: Settings,
         wake: Callable[[ServiceKey], None],
@@ -61,24 +61,24 @@ class Reconciler:
 
     async def _reconcile(self, key: ServiceKey) -> float | None:
         is_read_directly = key in self._cache.doubted
-        seen = await observe(self._kube, self._cache, key)
-        if seen is None:
+        snapshot = await observe(self._kube, self._cache, key)
+        if snapshot is None:
             self._monitor.follow(key, None)
             self._waiting_for_nodes.discard(key)
             self._pass_turn(key, None)
             return None
-        outcome = await self._decide(key, seen)
-        if not is_read_directly and stops_pods(seen, outcome.writes):
+        outcome = await self._decide(key, snapshot)
+        if not is_read_directly and stops_pods(snapshot, outcome.writes):
             # A missed event may delay the service, but must never cost it a replica.
             self._cache.doubted.add(key)
             return await self._reconcile(key)
 
-        has_changed, refusal = await self._writer.carry_out(seen, outcome.writes)
+        has_changed, refusal = await self._writer.carry_out(snapshot, outcome.writes)
         if refusal:
-            status = with_trouble(seen, outcome.status, refusal)
+            status = with_problem(snapshot, outcome.status, refusal)
             outcome = replace(outcome, status=status, recheck_seconds=RECHECK_SECONDS)
-        events = events_between(seen.status, outcome.status) + outcome.events
-        await self._writer.publish(seen, outcome.status, events)
+        events = events_between(snapshot.status, outcome.status) + outcome.events
+        await self._writer.publish(snapshot, outcome.status, events)
         self._monitor.follow(key, outcome.watch)
         self._pass_turn(key, outcome.update)
         if not outcome.waits_for_nodes:
@@ -91,20 +91,22 @@ class Reconciler:
             log.info("%s: taking the chart's engine image", following)
             self._wake(following)
 
-    async def _decide(self, key: ServiceKey, seen: Seen) -> Outcome:
-        readings = self._monitor.readings(key, seen.owner.uid)
-        seen = replace(seen, history=readings.history, kv_cache_tokens=readings.kv_cache_tokens)
-        seen = replace(seen, may_update=self._turns.current == key)
+    async def _decide(self, key: ServiceKey, snapshot: Snapshot) -> Decision:
+        readings = self._monitor.readings(key, snapshot.owner.uid)
+        snapshot = replace(snapshot, history=readings.history, kv_cache_tokens=readings.kv_cache_tokens)
+        snapshot = replace(snapshot, may_update=self._turns.current == key)
         try:
-            return self._decide_or_stall(key, seen)
+            return self._decide_or_stall(key, snapshot)
         except CapacityNeeded:
             # Before the read, so that a node which arrives during it still wakes this service.
             self._waiting_for_nodes.add(key)
-            return self._decide_or_stall(key, replace(seen, capacity=await self._capacity.read(seen.owner)))
+            return self._decide_or_stall(
+                key, replace(snapshot, capacity=await self._capacity.read(snapshot.owner))
+            )
 
-    def _decide_or_stall(self, key: ServiceKey, seen: Seen) -> Outcome:
+    def _decide_or_stall(self, key: ServiceKey, snapshot: Snapshot) -> Decision:
         try:
-            return decide(seen, self._settings)
+            return decide(snapshot, self._settings)
         except CapacityNeeded:
             raise
         except Exception as error:
@@ -112,7 +114,7 @@ class Reconciler:
             message = (
                 f"The operator failed with {type(error).__name__} and changed nothing. Its log has more."
             )
-            return Outcome(
-                with_trouble(seen, seen.status, Trouble("OperatorError", message)),
+            return Decision(
+                with_problem(snapshot, snapshot.status, Problem("OperatorError", message)),
                 recheck_seconds=RECHECK_SECONDS,
             )

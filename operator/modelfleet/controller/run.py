@@ -17,16 +17,16 @@ from kopf._core.engines.peering import Identity
 from kubernetes.aio.config import ConfigException
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-from modelfleet.controller import kinds
-from modelfleet.controller.cache import Cache
-from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube, connect, is_in_pod, own_namespace
-from modelfleet.controller.lease import Lease, LeaseLost
+from modelfleet.api import kinds
+from modelfleet.api.settings import Settings
+from modelfleet.controller.cache import ObjectCache
 from modelfleet.controller.metrics import ServiceMetrics
 from modelfleet.controller.monitor import Monitor
 from modelfleet.controller.queue import WorkQueue
 from modelfleet.controller.reconciler import Reconciler
 from modelfleet.controller.watches import Watches, watch_settings
-from modelfleet.settings import Settings
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube, connect, is_in_pod, own_namespace
+from modelfleet.kube.lease import Lease, LeaseLost
 
 _WORKERS = 8
 _STUCK_SECONDS = 600
@@ -92,7 +92,7 @@ async def _operate(
     )
     async with scraper, asyncio.TaskGroup() as group:
         tasks = [group.create_task(lease.keep())]
-        cache = Cache()
+        cache = ObjectCache()
         watches = Watches(kube, settings.namespaces, cache, queue)
         await watches.fill()
         metrics.register(ServiceMetrics(cache, settings))

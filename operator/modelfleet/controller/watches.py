@@ -9,15 +9,15 @@ from typing import Any
 
 import kopf
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller import kinds
-from modelfleet.controller.cache import Cache, Versions, service_of
-from modelfleet.controller.kinds import Kind
-from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube
+from modelfleet.api.kinds import Kind
+from modelfleet.api.names import SERVICE_LABEL
+from modelfleet.controller.cache import ObjectCache, Versions, service_of
 from modelfleet.controller.queue import WorkQueue
 from modelfleet.controller.reconciler import Reconciler
-from modelfleet.manifests.names import SERVICE_LABEL
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
 
 _RESYNC_SECONDS = 120
 _SETTLE_SECONDS = 5
@@ -44,7 +44,7 @@ def watch_settings() -> kopf.OperatorSettings:
 
 
 class Watches:
-    def __init__(self, kube: Kube, namespaces: Sequence[str], cache: Cache, queue: WorkQueue) -> None:
+    def __init__(self, kube: Kube, namespaces: Sequence[str], cache: ObjectCache, queue: WorkQueue) -> None:
         self._kube = kube
         self._namespaces = namespaces
         self._cache = cache

@@ -4,17 +4,17 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.api.identity import API_VERSION, KIND
+from modelfleet.api.names import child_name
 from modelfleet.api.status import Status
-from modelfleet.controller import kinds
-from modelfleet.controller.cache import Cache
-from modelfleet.controller.kube import ApiError, Kube
-from modelfleet.controller.seen import Seen, is_owned_by
-from modelfleet.controller.status import Event
-from modelfleet.controller.trouble import Trouble
-from modelfleet.controller.writes import Apply, Delete, Merge, Write
-from modelfleet.manifests.names import child_name
+from modelfleet.controller.cache import ObjectCache
+from modelfleet.decide.problems import Problem
+from modelfleet.decide.snapshot import Snapshot, is_owned_by
+from modelfleet.decide.status import Event
+from modelfleet.decide.writes import Apply, Delete, Merge, Write
+from modelfleet.kube.client import ApiError, Kube
 
 _EVENT_CHARACTERS = 1024
 # No object has this version, so an apply that names it can create one and can never change one.
@@ -32,37 +32,37 @@ class _NameTaken(Exception):
 
 
 class Writer:
-    def __init__(self, kube: Kube, cache: Cache, is_leading: Callable[[], bool]) -> None:
+    def __init__(self, kube: Kube, cache: ObjectCache, is_leading: Callable[[], bool]) -> None:
         self._any_kube = kube
         self._cache = cache
         self._is_leading = is_leading
 
-    async def carry_out(self, seen: Seen, writes: list[Write]) -> tuple[bool, Trouble | None]:
+    async def carry_out(self, snapshot: Snapshot, writes: list[Write]) -> tuple[bool, Problem | None]:
         """Whether anything changed, and a refusal that trying again would not mend."""
         has_changed, refusal = False, None
         for write in writes:
             try:
-                has_changed |= await self._write(seen, write)
+                has_changed |= await self._write(snapshot, write)
                 continue
             except _NameTaken as error:
-                refusal = Trouble("NameConflict", str(error))
+                refusal = Problem("NameConflict", str(error))
             except ApiError as error:
                 if write.kind == kinds.PODS:
                     continue  # A deletion cost is only a hint, and its pod may be gone.
                 if not isinstance(write, Apply) or not error.is_refusal:
                     raise
-                refusal = Trouble("Rejected", f"The API server refused the {write.body['kind']}: {error}")
+                refusal = Problem("Rejected", f"The API server refused the {write.body['kind']}: {error}")
             # What is running still gets its other writes.
             if isinstance(write, Apply) and write.is_vital:
                 break
         return has_changed, refusal
 
-    async def publish(self, seen: Seen, status: Status, events: list[Event]) -> None:
-        if (body := status.to_json()) != seen.status.to_json():
+    async def publish(self, snapshot: Snapshot, status: Status, events: list[Event]) -> None:
+        if (body := status.to_json()) != snapshot.status.to_json():
             kind = kinds.INFERENCE_SERVICES
-            self._cache.put(kind, await self._kube.replace_status(kind, seen.resource["metadata"], body))
+            self._cache.put(kind, await self._kube.replace_status(kind, snapshot.resource["metadata"], body))
         for event in events:
-            await self._post(seen, event)
+            await self._post(snapshot, event)
 
     @property
     def _kube(self) -> Kube:
@@ -70,11 +70,11 @@ class Writer:
             raise NotLeading
         return self._any_kube
 
-    async def _write(self, seen: Seen, write: Write) -> bool:
-        owner = seen.owner
+    async def _write(self, snapshot: Snapshot, write: Write) -> bool:
+        owner = snapshot.owner
         match write:
             case Apply(kind, body):
-                written = await self._apply(seen, write)
+                written = await self._apply(snapshot, write)
                 log.info(
                     "%s/%s: applied %s/%s", owner.namespace, owner.name, kind.plural, body["metadata"]["name"]
                 )
@@ -86,7 +86,7 @@ class Writer:
                 log.info("%s/%s: deleted %s/%s", owner.namespace, owner.name, kind.plural, meta["name"])
                 return self._cache.drop(kind, meta)
 
-    async def _apply(self, seen: Seen, write: Apply) -> Json:
+    async def _apply(self, snapshot: Snapshot, write: Apply) -> Json:
         """Only ever to a new object or to one of ours."""
         meta = write.body["metadata"]
 
@@ -102,15 +102,15 @@ class Writer:
             if not live:
                 raise
         # Ours after all if its label was taken off, which hides it from the watches.
-        if is_owned_by(live, seen.owner.uid):
+        if is_owned_by(live, snapshot.owner.uid):
             return await apply_if(uid=live["metadata"]["uid"])
         raise _NameTaken(
             f"{write.body['kind']} {meta['name']} exists and is not this InferenceService's. "
             "Delete it, or give the InferenceService another name."
         )
 
-    async def _post(self, seen: Seen, event: Event) -> None:
-        owner, at = seen.owner, seen.timestamp
+    async def _post(self, snapshot: Snapshot, event: Event) -> None:
+        owner, at = snapshot.owner, snapshot.timestamp
         log.info("%s/%s: %s: %s", owner.namespace, owner.name, event.reason, event.message)
         body = {
             "metadata": {"namespace": owner.namespace, "generateName": child_name(owner.name, "event-")},

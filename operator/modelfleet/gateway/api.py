@@ -10,15 +10,15 @@ from aiohttp import web
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
-from modelfleet.gateway.bodies import Bodies
+from modelfleet.gateway.bodies import BodyBudget
 from modelfleet.gateway.calls import ROUTES, parse_call
-from modelfleet.gateway.errors import Outcome, Refusal, no_such_model
+from modelfleet.gateway.errors import Refusal, RequestOutcome, no_such_model
 from modelfleet.gateway.exchange import Exchange
-from modelfleet.gateway.fleet import Fleet
 from modelfleet.gateway.keys import Key, Keyring
-from modelfleet.gateway.metrics import Metrics
+from modelfleet.gateway.metrics import GatewayMetrics
 from modelfleet.gateway.pool import Pool
-from modelfleet.gateway.record import Record
+from modelfleet.gateway.pools import Pools
+from modelfleet.gateway.record import RequestRecord
 from modelfleet.gateway.upstream import Upstream
 
 _PATH = re.compile(rf"/([a-z0-9][-a-z0-9]{{0,62}})/v1/({'|'.join(ROUTES)}|models(?=$|/))(?:/([^/]+))?")
@@ -27,9 +27,9 @@ _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 log = logging.getLogger(__name__)
 
 
-class Api:
+class GatewayApi:
     def __init__(
-        self, fleet: Fleet, keyring: Keyring, upstream: Upstream, bodies: Bodies, metrics: Metrics
+        self, fleet: Pools, keyring: Keyring, upstream: Upstream, bodies: BodyBudget, metrics: GatewayMetrics
     ) -> None:
         self.is_draining = False
         self._fleet = fleet
@@ -49,7 +49,7 @@ class Api:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         given_id = request.headers.get("X-Request-Id", "")
         request_id = given_id if _REQUEST_ID.fullmatch(given_id) else secrets.token_hex(16)
-        record = Record(request_id, time.monotonic())
+        record = RequestRecord(request_id, time.monotonic())
         self._open_requests += 1
         self._idle.clear()
         try:
@@ -62,9 +62,9 @@ class Api:
         except Exception:
             log.exception("Request %s failed", request_id)
             if record.status is not None:
-                record.outcome = Outcome.ERROR
+                record.outcome = RequestOutcome.ERROR
                 raise ConnectionResetError from None
-            failure = Refusal(500, "gateway_failed", "The gateway failed. See its log.", Outcome.ERROR)
+            failure = Refusal(500, "gateway_failed", "The gateway failed. See its log.", RequestOutcome.ERROR)
             response = _refuse(failure, record)
         finally:
             record.ended_at = time.monotonic()
@@ -79,7 +79,7 @@ class Api:
             response.force_close()
         return response
 
-    async def _route(self, request: web.BaseRequest, record: Record) -> web.StreamResponse:
+    async def _route(self, request: web.BaseRequest, record: RequestRecord) -> web.StreamResponse:
         found = _PATH.fullmatch(request.path)
         if found is None or (found[3] and found[2] != "models"):
             routes = ", ".join((*ROUTES, "models"))
@@ -93,15 +93,15 @@ class Api:
         if request.method != (method := "GET" if route == "models" else "POST"):
             raise Refusal(405, "method_not_allowed", f"/v1/{route} takes {method}.")
         if not self._fleet.is_known:
-            raise Refusal(503, "starting", "The gateway has not yet read the cluster.", Outcome.ERROR)
+            raise Refusal(503, "starting", "The gateway has not yet read the cluster.", RequestOutcome.ERROR)
         if route != "models":
             return await self._proxy(request, namespace, route, key, record)
         reply = _model_card(self._pool(namespace, model, key)) if model else self._models(namespace, key)
-        record.status, record.outcome = 200, Outcome.OK
+        record.status, record.outcome = 200, RequestOutcome.OK
         return web.json_response(reply)
 
     async def _proxy(
-        self, request: web.BaseRequest, namespace: str, route: str, key: Key, record: Record
+        self, request: web.BaseRequest, namespace: str, route: str, key: Key, record: RequestRecord
     ) -> web.StreamResponse:
         call = parse_call(route, await self._bodies.read(request))
         pool = self._pool(namespace, call.model, key)
@@ -145,10 +145,12 @@ def _model_card(pool: Pool) -> Json:
 
 
 def _forbidden(key: Key, what: str) -> Refusal:
-    return Refusal(403, "key_not_allowed", f"The key {key.name} may not use {what}.", Outcome.UNAUTHORIZED)
+    return Refusal(
+        403, "key_not_allowed", f"The key {key.name} may not use {what}.", RequestOutcome.UNAUTHORIZED
+    )
 
 
-def _refuse(refusal: Refusal, record: Record) -> web.Response:
+def _refuse(refusal: Refusal, record: RequestRecord) -> web.Response:
     record.status, record.outcome, record.error_code = refusal.status, refusal.outcome, refusal.code
     return web.Response(
         status=refusal.status, body=refusal.body(), headers=refusal.headers(), content_type="application/json"

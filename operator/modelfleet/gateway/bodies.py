@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from modelfleet.gateway.errors import Outcome, Refusal
+from modelfleet.gateway.errors import Refusal, RequestOutcome
 
 _BUDGET_BYTES = 256 << 20
 _SHORT_QUEUE = 4
 _UPLOAD_SECONDS = 60
 
 
-class Bodies:
+class BodyBudget:
     def __init__(self, max_body_bytes: int, budget_bytes: int = _BUDGET_BYTES) -> None:
         self._max_body_bytes = max_body_bytes
         self._budget_bytes = max(budget_bytes, 2 * max_body_bytes)
@@ -64,4 +64,4 @@ class Bodies:
     def _check_budget(self, budget_bytes: int) -> None:
         if self._used_bytes > budget_bytes:
             message = "The gateway has no memory for more waiting requests. Try again later."
-            raise Refusal(429, "queue_full", message, Outcome.QUEUE_FULL)
+            raise Refusal(429, "queue_full", message, RequestOutcome.QUEUE_FULL)

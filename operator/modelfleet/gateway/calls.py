@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 
 from modelfleet.api.base import Json
 from modelfleet.gateway.errors import Refusal
-from modelfleet.gateway.prefixes import Prompt, chain
+from modelfleet.gateway.prefixes import HashedPrompt, chain
 
 ROUTES = ("chat/completions", "completions", "embeddings", "rerank", "responses")
 
@@ -27,7 +27,7 @@ _MAX_ATTACHMENTS = 64
 class Call:
     route: str
     model: str
-    prompt: Prompt
+    prompt: HashedPrompt
     body: bytes
     hides_usage: bool = False
     """The gateway asked for the stream's token counts and the client did not, so it must not see them."""
@@ -52,10 +52,10 @@ def parse_call(route: str, body: bytes) -> Call:
     return call
 
 
-def _prompt(route: str, fields: Json) -> Prompt:
+def _prompt(route: str, fields: Json) -> HashedPrompt:
     if route in ("embeddings", "rerank"):
         # Nothing that they compute is used again, so they have a size and no blocks.
-        return Prompt(sum(len(_flatten(fields.get(name))) for name in ("input", "query", "documents")))
+        return HashedPrompt(sum(len(_flatten(fields.get(name))) for name in ("input", "query", "documents")))
     salt = _flatten(fields.get("cache_salt"))
     if route == "completions":
         return chain([_flatten(fields.get("prompt"))], 1, salt)

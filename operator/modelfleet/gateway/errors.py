@@ -6,7 +6,7 @@ from enum import StrEnum
 RETRY_AFTER_SECONDS = 5
 
 
-class Outcome(StrEnum):
+class RequestOutcome(StrEnum):
     OK = "ok"
     CLIENT_ERROR = "client_error"
     UNAUTHORIZED = "unauthorized"
@@ -19,7 +19,9 @@ class Outcome(StrEnum):
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, code: str, message: str, outcome: Outcome = Outcome.CLIENT_ERROR) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, outcome: RequestOutcome = RequestOutcome.CLIENT_ERROR
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code

@@ -10,9 +10,9 @@ from aiohttp import web
 
 from modelfleet.gateway.answers import EventMeter
 from modelfleet.gateway.calls import Call
-from modelfleet.gateway.errors import Outcome, Refusal
+from modelfleet.gateway.errors import Refusal, RequestOutcome
 from modelfleet.gateway.pool import Pool, Ticket
-from modelfleet.gateway.record import Record
+from modelfleet.gateway.record import RequestRecord
 from modelfleet.gateway.routing import Replica
 from modelfleet.gateway.upstream import Upstream
 
@@ -37,7 +37,7 @@ class Exchange:
         call: Call,
         pool: Pool,
         upstream: Upstream,
-        record: Record,
+        record: RequestRecord,
         on_begun: Callable[[], None],
     ) -> None:
         self.response = web.StreamResponse(headers={"X-Request-Id": record.request_id})
@@ -67,7 +67,7 @@ class Exchange:
                     self._ticket.waiting_since = time.monotonic()
                 if self._failures == _MAX_FAILURES:
                     message = f"Replicas of {self._pool.key} failed {_MAX_FAILURES} times on this request."
-                    raise Refusal(502, "replica_failed", message, Outcome.ERROR) from None
+                    raise Refusal(502, "replica_failed", message, RequestOutcome.ERROR) from None
                 record.retries += 1
                 record.replica = None
             finally:
@@ -103,7 +103,7 @@ class Exchange:
         except (aiohttp.ClientError, OSError) as error:
             if deadline.expired():
                 message = f"Nothing moved for {silence_seconds:g} s, the chart's gateway.silenceTimeout."
-                failure = Refusal(504, "timeout", message, Outcome.TIMEOUT)
+                failure = Refusal(504, "timeout", message, RequestOutcome.TIMEOUT)
             elif self._client_has_left():
                 return
             else:
@@ -112,7 +112,9 @@ class Exchange:
                     never_reached = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
                     was_taken = not isinstance(error, never_reached)
                     raise _Retry("broke off" if was_taken else "unreachable", was_taken=was_taken) from None
-                failure = Refusal(502, "answer_cut", "The replica stopped in mid-answer.", Outcome.ERROR)
+                failure = Refusal(
+                    502, "answer_cut", "The replica stopped in mid-answer.", RequestOutcome.ERROR
+                )
             if not self.response.prepared:
                 raise failure from None
             await self._cut_short(failure)
@@ -168,7 +170,7 @@ class Exchange:
             if response.prepared:
                 # Clients often hang up at [DONE], without waiting for the connection's own ending.
                 if meter.has_failed or meter.is_done:
-                    record.outcome = Outcome.ERROR if meter.has_failed else Outcome.OK
+                    record.outcome = RequestOutcome.ERROR if meter.has_failed else RequestOutcome.OK
                 if record.usage.output_tokens is None and meter.token_events:
                     record.usage.prompt_tokens = self._call.prompt.tokens
                     record.usage.output_tokens = meter.token_events
@@ -188,8 +190,8 @@ class Exchange:
             tail, chunk = (tail + chunk)[-1024:], await answer.content.readany()
             self._heard_at = time.monotonic()
         usage.read(tail + chunk)
-        outcomes = {2: Outcome.OK, 4: Outcome.CLIENT_ERROR}
-        self._record.outcome = outcomes.get(answer.status // 100, Outcome.ERROR)
+        outcomes = {2: RequestOutcome.OK, 4: RequestOutcome.CLIENT_ERROR}
+        self._record.outcome = outcomes.get(answer.status // 100, RequestOutcome.ERROR)
         await self.response.write_eof(chunk)
 
     async def _begin(self, answer: aiohttp.ClientResponse) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from modelfleet.gateway.errors import Outcome, Refusal
+from modelfleet.gateway.errors import Refusal, RequestOutcome
 
 _RELOAD_SECONDS = 1
 _SCOPE = re.compile(r"\*|[a-z0-9][-a-z0-9]*(/[a-z0-9][-a-z0-9.]*)?")
@@ -85,7 +85,7 @@ class Keyring:
         if scheme.lower() == "bearer" and (key := self._keys.get(_digest(secret.strip()))):
             return key
         message = "The API key is missing or unknown. Send the header `Authorization: Bearer KEY`."
-        raise Refusal(401, "invalid_api_key", message, Outcome.UNAUTHORIZED)
+        raise Refusal(401, "invalid_api_key", message, RequestOutcome.UNAUTHORIZED)
 
     async def keep_reloading(self) -> None:
         while self._folder:

@@ -7,9 +7,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from modelfleet.api.identity import ServiceKey
-from modelfleet.gateway.errors import Outcome
-from modelfleet.gateway.fleet import Fleet
-from modelfleet.gateway.record import Record
+from modelfleet.gateway.errors import RequestOutcome
+from modelfleet.gateway.pools import Pools
+from modelfleet.gateway.record import RequestRecord
 
 _PREFIX = "modelfleet_gateway_"
 _SERVICE = ("namespace", "inferenceservice")
@@ -17,8 +17,8 @@ _WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 30, 
 _GAPS = (0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5)
 
 
-class Metrics(Collector):
-    def __init__(self, fleet: Fleet, is_in_sync: Callable[[], bool]) -> None:
+class GatewayMetrics(Collector):
+    def __init__(self, fleet: Pools, is_in_sync: Callable[[], bool]) -> None:
         self._fleet = fleet
         self._is_in_sync = is_in_sync
         self._families: list[Counter | Histogram] = []
@@ -36,14 +36,14 @@ class Metrics(Collector):
         self._duration = self._seconds("request_duration", "From arrival to the end of an answer.", _WAITS)
         fleet.on_removal = self._forget
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         # Only names that exist become labels, so callers can't add series.
         namespace, name = record.service if record.service in self._fleet.pools else ("", "")
         labels = (namespace, name, record.key_name)
         if labels not in self._callers:
             self._callers.add(labels)
             # `rate` misses the first event of a series that doesn't start at zero.
-            for outcome in Outcome:
+            for outcome in RequestOutcome:
                 self._requests.labels(*labels, outcome)
         self._requests.labels(*labels, record.outcome).inc()
         if not name:
@@ -55,7 +55,10 @@ class Metrics(Collector):
             (self._first_token, record.first_token_seconds),
             (self._per_token, record.seconds_per_token),
             (self._queue, record.queue_seconds),
-            (self._duration, record.ended_at - record.arrived_at if record.outcome == Outcome.OK else None),
+            (
+                self._duration,
+                record.ended_at - record.arrived_at if record.outcome == RequestOutcome.OK else None,
+            ),
         ):
             if seconds is not None:
                 histogram.labels(*labels).observe(seconds)

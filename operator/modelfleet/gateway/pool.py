@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from zlib import crc32
 
 from modelfleet.api.identity import ServiceKey
+from modelfleet.api.settings import GatewayQueue
 from modelfleet.api.units import duration_seconds
 from modelfleet.gateway.directory import Endpoint, ServiceFacts
-from modelfleet.gateway.errors import Outcome, Refusal, no_such_model
-from modelfleet.gateway.prefixes import Prompt
+from modelfleet.gateway.errors import Refusal, RequestOutcome, no_such_model
+from modelfleet.gateway.prefixes import HashedPrompt
 from modelfleet.gateway.routing import Replica, choose, uncached_tokens
-from modelfleet.settings import GatewayQueue
 
 _TICK_SECONDS = 0.1
 _LOOK_AHEAD = 8
@@ -25,7 +25,7 @@ _LOOK_AHEAD = 8
 class Ticket:
     """One request's place, which it keeps through its retries."""
 
-    prompt: Prompt
+    prompt: HashedPrompt
     arrived_at: float
     waiting_since: float
     failed_on: set[Replica] = field(default_factory=set)
@@ -92,7 +92,7 @@ class Pool:
             return self._assign(ticket, candidates)
         if len(self.held) >= self._queue_size and not ticket.was_admitted:
             message = f"{self.key} already has {len(self.held)} requests waiting. Try again later."
-            raise Refusal(429 if self._live else 503, "queue_full", message, Outcome.QUEUE_FULL)
+            raise Refusal(429 if self._live else 503, "queue_full", message, RequestOutcome.QUEUE_FULL)
         ticket.was_admitted = True
         turn = ticket.turn = asyncio.get_running_loop().create_future()
         insort(self.held, ticket, key=lambda held: held.arrived_at)
@@ -196,13 +196,13 @@ class Pool:
             if waited - cold_start <= self._timeout_seconds:
                 return None
             message = f"Every replica of {self.key} stayed full for {waited:.0f} s. Try again later."
-            return Refusal(429, "queue_timeout", message, Outcome.QUEUE_TIMEOUT)
+            return Refusal(429, "queue_timeout", message, RequestOutcome.QUEUE_TIMEOUT)
         if self.facts.cannot_start:
-            return Refusal(503, "service_stalled", self._explain("cannot start"), Outcome.ERROR)
+            return Refusal(503, "service_stalled", self._explain("cannot start"), RequestOutcome.ERROR)
         if waited <= (self._timeout_seconds if self.facts.is_stopped else self._wake_timeout_seconds):
             return None
         message = self._explain(f"had no ready replica for {waited:.0f} s")
-        return Refusal(503, "no_ready_replica", message, Outcome.WAKE_TIMEOUT)
+        return Refusal(503, "no_ready_replica", message, RequestOutcome.WAKE_TIMEOUT)
 
     def _explain(self, what: str) -> str:
         state = "spec.replicas is 0" if self.facts.is_stopped else f"its state is {self.facts.state}"

@@ -13,7 +13,7 @@ _REMEMBERED_BLOCKS = 8192
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class HashedPrompt:
     size_bytes: int = 0
     blocks: Sequence[int] = ()
     """Each hash covers the prompt from its start, so equal hashes mean equal prefixes."""
@@ -29,7 +29,7 @@ class Prompt:
         return -(-self.size_bytes // BYTES_PER_TOKEN)
 
 
-def chain(parts: Sequence[bytes], opening_parts: int, salt: bytes = b"") -> Prompt:
+def chain(parts: Sequence[bytes], opening_parts: int, salt: bytes = b"") -> HashedPrompt:
     """A block never spans two parts, so a conversation's next turn begins with all of this turn's blocks."""
     blocks: list[int] = []
     ends: list[int] = []
@@ -49,7 +49,7 @@ def chain(parts: Sequence[bytes], opening_parts: int, salt: bytes = b"") -> Prom
     opening_hash = crc32(opening, crc32(salt))
     is_long = bool(ends) and ends[0] == BLOCK_BYTES
     start_hash = crc32(opening[:BLOCK_BYTES], crc32(salt)) if is_long else opening_hash
-    return Prompt(sum(map(len, parts)), blocks, ends, len(opening), opening_hash, start_hash)
+    return HashedPrompt(sum(map(len, parts)), blocks, ends, len(opening), opening_hash, start_hash)
 
 
 class PrefixMemory:
@@ -59,11 +59,11 @@ class PrefixMemory:
         self._sizes: OrderedDict[int, int] = OrderedDict()
         self._bytes = 0
 
-    def matched_bytes(self, prompt: Prompt) -> int:
+    def matched_bytes(self, prompt: HashedPrompt) -> int:
         known = bisect_left(prompt.blocks, True, key=lambda block: block not in self._sizes)
         return prompt.block_ends[known - 1] if known else 0
 
-    def remember(self, prompt: Prompt, cache_tokens: int) -> None:
+    def remember(self, prompt: HashedPrompt, cache_tokens: int) -> None:
         sizes, ends = self._sizes, prompt.block_ends
         # From the end, so that a prefix outlives what follows it. `matched_bytes` relies on that.
         for index in reversed(range(len(ends))):

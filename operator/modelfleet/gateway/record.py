@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
 from modelfleet.gateway.answers import Usage
-from modelfleet.gateway.errors import Outcome
+from modelfleet.gateway.errors import RequestOutcome
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     request_id: str
     arrived_at: float
     ended_at: float = 0
@@ -17,7 +17,7 @@ class Record:
     service: ServiceKey | None = None
     key_name: str = ""
     status: int | None = None
-    outcome: Outcome = Outcome.DISCONNECTED
+    outcome: RequestOutcome = RequestOutcome.DISCONNECTED
     error_code: str | None = None
     replica: str | None = None
     retried: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from modelfleet.gateway.prefixes import BLOCK_BYTES, BYTES_PER_TOKEN, PrefixMemory, Prompt
+from modelfleet.gateway.prefixes import BLOCK_BYTES, BYTES_PER_TOKEN, HashedPrompt, PrefixMemory
 
 UNCACHED_TOKENS_AS_ONE_REQUEST = 2000
 _SKEW = 0.25
@@ -45,7 +45,7 @@ class Replica:
         return self.in_flight < min(capacity, self.in_flight_when_refused + 2 ** int(rests) - 1)
 
 
-def choose(prompt: Prompt, candidates: Sequence[Replica]) -> Replica:
+def choose(prompt: HashedPrompt, candidates: Sequence[Replica]) -> Replica:
     """The replica that holds most of the prompt, unless it is loaded; or else one of the least loaded.
 
     Gateway pods share no state. They break ties by the same hash, and so tend to agree.
@@ -72,7 +72,7 @@ def choose(prompt: Prompt, candidates: Sequence[Replica]) -> Replica:
     return max(pool, key=lambda replica: _mix(key ^ replica.seed))
 
 
-def uncached_tokens(prompt: Prompt, replica: Replica) -> int:
+def uncached_tokens(prompt: HashedPrompt, replica: Replica) -> int:
     return prompt.tokens - replica.prefixes.matched_bytes(prompt) // BYTES_PER_TOKEN
 
 

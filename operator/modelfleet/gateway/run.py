@@ -13,15 +13,15 @@ from aiohttp import web
 from kubernetes.aio.config import ConfigException
 from prometheus_client import disable_created_metrics, generate_latest
 
+from modelfleet.api.settings import Settings
 from modelfleet.api.units import duration_seconds, memory_bytes
-from modelfleet.gateway.api import Api
-from modelfleet.gateway.bodies import Bodies
-from modelfleet.gateway.fleet import Fleet
+from modelfleet.gateway.api import GatewayApi
+from modelfleet.gateway.bodies import BodyBudget
 from modelfleet.gateway.keys import Keyring
-from modelfleet.gateway.metrics import Metrics
+from modelfleet.gateway.metrics import GatewayMetrics
+from modelfleet.gateway.pools import Pools
 from modelfleet.gateway.upstream import Upstream
 from modelfleet.gateway.watch import log_in, watches
-from modelfleet.settings import Settings
 
 _LAST_WRITES_SECONDS = 1
 _BACKLOG = 4096
@@ -48,13 +48,13 @@ async def run_gateway(
             client = await stack.enter_async_context(log_in())
         except ConfigException as error:
             raise CannotStart(f"no cluster to log in to ({error}). Set KUBECONFIG.") from error
-        fleet, keyring = Fleet(settings.queue), Keyring(keys)
+        fleet, keyring = Pools(settings.queue), Keyring(keys)
         keyring.reload()
         followed = watches(client, fleet, values.namespaces)
-        metrics = Metrics(fleet, lambda: all(watch.is_in_sync for watch in followed))
+        metrics = GatewayMetrics(fleet, lambda: all(watch.is_in_sync for watch in followed))
         upstream = Upstream(duration_seconds(settings.silence_timeout))
         stack.push_async_callback(upstream.close)
-        api = Api(fleet, keyring, upstream, Bodies(memory_bytes(settings.max_body_size)), metrics)
+        api = GatewayApi(fleet, keyring, upstream, BodyBudget(memory_bytes(settings.max_body_size)), metrics)
         admin = web.AppRunner(admin_application(api, fleet, metrics), access_log=None, shutdown_timeout=1)
         await stack.enter_async_context(_listening(admin, host, admin_port))
         public = await stack.enter_async_context(_listening(public_runner(api), host, port))
@@ -72,13 +72,13 @@ async def run_gateway(
                 task.cancel()
 
 
-def public_runner(api: Api) -> web.ServerRunner:
+def public_runner(api: GatewayApi) -> web.ServerRunner:
     # Cancelling a handler when its client goes away is what carries the disconnect to the engine.
     server = web.Server(api.handle, handler_cancellation=True, access_log=None)
     return web.ServerRunner(server, shutdown_timeout=_LAST_WRITES_SECONDS)
 
 
-def admin_application(api: Api, fleet: Fleet, metrics: Metrics) -> web.Application:
+def admin_application(api: GatewayApi, fleet: Pools, metrics: GatewayMetrics) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 

@@ -17,9 +17,9 @@ from kubernetes.aio.client import ApiClient, Configuration
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import API_VERSION, PLURAL, ServiceKey
+from modelfleet.api.names import SERVICE_LABEL
 from modelfleet.gateway.directory import read_service, read_slice
-from modelfleet.gateway.fleet import Fleet
-from modelfleet.manifests.names import SERVICE_LABEL
+from modelfleet.gateway.pools import Pools
 
 T = TypeVar("T")
 
@@ -133,7 +133,7 @@ class Watch(Generic[T]):
         return response
 
 
-def watches(client: ApiClient, fleet: Fleet, namespaces: Sequence[str]) -> list[Watch[Any]]:
+def watches(client: ApiClient, fleet: Pools, namespaces: Sequence[str]) -> list[Watch[Any]]:
     """Of the whole cluster, if no namespace is named."""
     scopes = [f"namespaces/{name}/" for name in sorted(set(namespaces))] or [""]
     services = [f"/apis/{API_VERSION}/{scope}{PLURAL}" for scope in scopes]

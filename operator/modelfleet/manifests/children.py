@@ -1,17 +1,17 @@
 """The objects that run a service: a ControllerRevision and a Deployment a revision, and a Service."""
 
+from modelfleet.api import names
 from modelfleet.api.base import Json
 from modelfleet.api.identity import GROUP, Owner
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.manifests import names
 from modelfleet.manifests.engine_pod import engine_template
 from modelfleet.manifests.guards import disruption_budget, network_policy
+from modelfleet.model.facts import ModelFacts
 from modelfleet.rollout.revision import Revision, StoredRevision
 from modelfleet.runtimes.base import PORT
 from modelfleet.runtimes.registry import RUNTIMES
 from modelfleet.scaling.replicas import first_replicas
-from modelfleet.settings import Settings
-from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.shape import Sizing
 
 WAS_READY_ANNOTATION = f"{GROUP}/was-ready"

@@ -3,15 +3,15 @@
 import json
 import math
 
+from modelfleet.api import names
 from modelfleet.api.base import Json
 from modelfleet.api.identity import GROUP, Owner
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.manifests import names
 from modelfleet.manifests.model_access import model_environment, place_models
 from modelfleet.manifests.pod import gpu_toleration, literal, pod_template, variables
+from modelfleet.model.facts import ModelFacts
 from modelfleet.runtimes.base import CONFIG_FILE, DRAIN_SECONDS, PORT, Launch, Runtime
-from modelfleet.settings import Settings
-from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.shape import GpuShape, PodShape
 
 # Proxies learn of a pod's removal after the kubelet does, and send it requests until then.

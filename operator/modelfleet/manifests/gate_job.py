@@ -1,13 +1,13 @@
 """The Job that scores the serving revision and a new one on the user's cases."""
 
+from modelfleet.api import names
 from modelfleet.api.base import Json
 from modelfleet.api.identity import Owner
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import QualityGate, Spec
-from modelfleet.manifests import names
 from modelfleet.manifests.job import REPORT_ARGUMENT, reporting_job
 from modelfleet.manifests.pod import Storage
 from modelfleet.runtimes.base import PORT
-from modelfleet.settings import Settings
 
 _DEADLINE_SECONDS = 6 * 3600
 _FOLDER = "/etc/modelfleet/cases"

@@ -1,10 +1,10 @@
 """The objects that protect a service's pods: from drains, and from other pods."""
 
+from modelfleet.api import names
 from modelfleet.api.base import Json
 from modelfleet.api.identity import Owner
-from modelfleet.manifests import names
+from modelfleet.api.settings import Settings
 from modelfleet.runtimes.base import PORT
-from modelfleet.settings import Settings
 
 
 def disruption_budget(owner: Owner, lost_replicas: int = 0) -> Json:

@@ -2,11 +2,11 @@
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import Owner
+from modelfleet.api.settings import Settings
 from modelfleet.api.source import HubSource
 from modelfleet.api.spec import Spec
 from modelfleet.manifests.job import REPORT_ARGUMENT, reporting_job
 from modelfleet.manifests.model_access import claim_storage, hub_environment, path_of
-from modelfleet.settings import Settings
 
 _DEADLINE_SECONDS = 600
 

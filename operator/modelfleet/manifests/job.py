@@ -1,11 +1,11 @@
 """A Job that runs one `modelfleet` command, which reports through its termination message."""
 
+from modelfleet.api import names
 from modelfleet.api.base import Json
 from modelfleet.api.identity import Owner
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.manifests import names
 from modelfleet.manifests.pod import Storage, gpu_toleration, pod_template
-from modelfleet.settings import Settings
 
 REPORT_ARGUMENT = "--report=/dev/termination-log"
 

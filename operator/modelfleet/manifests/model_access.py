@@ -5,11 +5,11 @@ from posixpath import dirname
 from urllib.parse import quote
 
 from modelfleet.api.base import Json
+from modelfleet.api.settings import Settings
 from modelfleet.api.source import DEFAULT_QUANT, ClaimSource, HubSource, Source
 from modelfleet.api.spec import Spec
 from modelfleet.manifests.pod import USER_ID, Storage, literal, variables
-from modelfleet.settings import Settings
-from modelfleet.sizing.facts import ModelFacts
+from modelfleet.model.facts import ModelFacts
 
 DOWNLOAD_CONTAINER = "download"
 _ROOT = "/var/lib/modelfleet"

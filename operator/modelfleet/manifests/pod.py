@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import Owner
+from modelfleet.api.names import NAME_ANNOTATION
 from modelfleet.api.spec import Spec
-from modelfleet.manifests.names import NAME_ANNOTATION
 
 USER_ID = 65532
 # The user id has no entry in the image's password file, which torch would look up.

@@ -9,15 +9,15 @@ import yaml
 from kubernetes.aio import config
 from pydantic import ValidationError
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json, describe_errors
 from modelfleet.api.identity import ServiceKey
+from modelfleet.api.names import COMPONENT_LABEL, SERVICE_LABEL, label_value
 from modelfleet.api.spec import Spec
 from modelfleet.api.status import Status
 from modelfleet.api.units import duration_seconds
-from modelfleet.controller import kinds
-from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube, connect
-from modelfleet.controller.seen import true_condition
-from modelfleet.manifests.names import COMPONENT_LABEL, SERVICE_LABEL, label_value
+from modelfleet.decide.snapshot import true_condition
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube, connect
 from modelfleet.measure.bench.record import Objective, Setup
 from modelfleet.measure.errors import MeasureError
 from modelfleet.runtimes.registry import RUNTIMES
@@ -28,7 +28,7 @@ DCGM_PORT = 9400
 
 
 @dataclass(frozen=True)
-class Live:
+class LiveService:
     resource: Json
 
     @property
@@ -103,13 +103,13 @@ def context_namespace() -> str:
         return "default"  # In a pod, which has no kubeconfig.
 
 
-async def find_service(kube: Kube, name: str, namespace: str | None) -> Live:
+async def find_service(kube: Kube, name: str, namespace: str | None) -> LiveService:
     """`name` may be `namespace/name`."""
     namespace, _, name = name.rpartition("/") if "/" in name else (namespace, "", name)
     namespace = namespace or context_namespace()
     if not name or (resource := await kube.get(kinds.INFERENCE_SERVICES, namespace, name)) is None:
         raise MeasureError(f"there is no InferenceService {name} in {namespace}. See: kubectl get mfs -A")
-    return Live(resource)
+    return LiveService(resource)
 
 
 def is_ready(pod: Json) -> bool:

@@ -17,7 +17,7 @@ _LIST_TIMEOUT = aiohttp.ClientTimeout(total=30)
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class OpenAiEndpoint:
     url: str
     """The base URL, such as http://host:8000/v1, with no slash at its end."""
     model: str
@@ -93,7 +93,7 @@ def refusal_text(status: int, body: bytes) -> str:
     return f"HTTP {status}: {' '.join(text.split())[:_MESSAGE_CHARACTERS].rstrip('.') or 'no message'}."
 
 
-async def list_models(endpoint: Endpoint) -> list[Json]:
+async def list_models(endpoint: OpenAiEndpoint) -> list[Json]:
     """Empty where the endpoint answers but keeps no list."""
     try:
         async with (
@@ -111,11 +111,11 @@ async def list_models(endpoint: Endpoint) -> list[Json]:
         return []
 
 
-async def model_card(endpoint: Endpoint) -> Json:
+async def model_card(endpoint: OpenAiEndpoint) -> Json:
     return next((one for one in await list_models(endpoint) if one["id"] == endpoint.model), {})
 
 
-async def with_model(endpoint: Endpoint) -> Endpoint:
+async def with_model(endpoint: OpenAiEndpoint) -> OpenAiEndpoint:
     """Checks that the endpoint answers, and fills in its model where it has only one."""
     names = [card["id"] for card in await list_models(endpoint)]
     if endpoint.model:

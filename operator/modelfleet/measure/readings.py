@@ -43,7 +43,7 @@ PRESSURE_COUNTERS = (STEP_SECONDS, STEPS, STEP_TOKENS, PREEMPTIONS, *_HITS, *_AS
 
 
 @dataclass(frozen=True)
-class Series:
+class MetricSeries:
     labels: dict[str, str]
     values: list[float]
     """Oldest first."""
@@ -57,9 +57,9 @@ class Series:
 @dataclass(frozen=True)
 class Reading:
     seconds: float
-    series: dict[str, list[Series]]
+    series: dict[str, list[MetricSeries]]
 
-    def first_of(self, *names: str) -> list[Series]:
+    def first_of(self, *names: str) -> list[MetricSeries]:
         """Old and new names may both be exported, and must not be added."""
         return next((self.series[name] for name in names if self.series.get(name)), [])
 
@@ -81,7 +81,8 @@ class Reading:
     def since_start(self) -> "Reading":
         """With each counter's whole count as its increase."""
         whole = {
-            name: [Series(s.labels, [0, s.values[-1]]) for s in found] for name, found in self.series.items()
+            name: [MetricSeries(s.labels, [0, s.values[-1]]) for s in found]
+            for name, found in self.series.items()
         }
         return Reading(self.seconds, whole | {name: self.series[name] for name in GAUGES if name in whole})
 
@@ -121,11 +122,11 @@ def reading_of(scrapes: Sequence[tuple[float, str]]) -> Reading | None:
     parsed = [(at, samples) for at, text in scrapes if (samples := _samples(text))]
     if len(parsed) < 2:
         return None
-    series: dict[str, list[Series]] = defaultdict(list)
+    series: dict[str, list[MetricSeries]] = defaultdict(list)
     for key in dict.fromkeys(key for _, samples in parsed for key in samples):
         values = [samples[key] for _, samples in parsed if key in samples]
         is_new_counter = key not in parsed[0][1] and key[0] not in GAUGES
-        series[key[0]].append(Series(dict(key[1]), [0, *values] if is_new_counter else values))
+        series[key[0]].append(MetricSeries(dict(key[1]), [0, *values] if is_new_counter else values))
     return Reading(parsed[-1][0] - parsed[0][0], dict(series))
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
-from modelfleet.controller import kinds
-from modelfleet.controller.kube import Kube
+from modelfleet.kube.client import Kube
 
 # A frame's first byte is its channel, and each channel's first frame only names the port.
 _PROTOCOL = "v4.channel.k8s.io"

@@ -9,7 +9,7 @@ from pydantic import Field
 from modelfleet.api.base import Json, Record
 from modelfleet.api.plan import Plan
 from modelfleet.api.spec import Spec
-from modelfleet.sizing.facts import ModelFacts
+from modelfleet.model.facts import ModelFacts
 from modelfleet.sizing.shape import PodShape, Sizing
 
 _POD_FIELDS = (

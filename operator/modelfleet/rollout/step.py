@@ -10,7 +10,7 @@ _SURGE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Fleet:
+class RevisionPods:
     """One revision's pods."""
 
     name: str
@@ -38,7 +38,9 @@ class Step:
         return len(self.replicas) > 1
 
 
-def next_step(desired: int, wanted: Fleet, older: Sequence[Fleet], may_stop_first: bool) -> Step:
+def next_step(
+    desired: int, wanted: RevisionPods, older: Sequence[RevisionPods], may_stop_first: bool
+) -> Step:
     """An old replica goes only when a new one is ready, unless the new one needs its room."""
     if not older:
         return Step({wanted.name: desired})
@@ -60,7 +62,7 @@ def next_step(desired: int, wanted: Fleet, older: Sequence[Fleet], may_stop_firs
     return Step({wanted.name: replicas} | _shared(max(kept, 0), older), in_place_of)
 
 
-def trial_step(desired: int, candidate: Fleet, baseline: Fleet, may_stop_first: bool) -> Step:
+def trial_step(desired: int, candidate: RevisionPods, baseline: RevisionPods, may_stop_first: bool) -> Step:
     """One new replica to be scored, beside old ones that take all the traffic and are never all stopped."""
     given_up = math.ceil(_gpus(candidate) / _gpus(baseline))
     in_place_of = candidate.in_place_of if may_stop_first else None
@@ -78,7 +80,7 @@ def trial_step(desired: int, candidate: Fleet, baseline: Fleet, may_stop_first: 
     return Step({candidate.name: int(may_run), baseline.name: max(kept, 1)}, in_place_of)
 
 
-def _needs_room_of(rivals: Sequence[Fleet], wanted: Fleet) -> bool:
+def _needs_room_of(rivals: Sequence[RevisionPods], wanted: RevisionPods) -> bool:
     if not wanted.lacks_room or not any(fleet.scheduled for fleet in rivals):
         return False
     # Once one new pod has found room, each retired replica makes room for the next, unless it is smaller
@@ -87,7 +89,7 @@ def _needs_room_of(rivals: Sequence[Fleet], wanted: Fleet) -> bool:
     return wanted.scheduled == 0 or ((is_larger or wanted.is_overdue) and wanted.scheduled == wanted.ready)
 
 
-def _old_replicas_for(missing: int, wanted: Fleet, older: Sequence[Fleet]) -> int:
+def _old_replicas_for(missing: int, wanted: RevisionPods, older: Sequence[RevisionPods]) -> int:
     """A missing new replica that is larger than an old one, in requests or GPUs, keeps several of them."""
     worth = max(
         wanted.requests_per_replica / max(1, min(fleet.requests_per_replica for fleet in older)),
@@ -96,7 +98,7 @@ def _old_replicas_for(missing: int, wanted: Fleet, older: Sequence[Fleet]) -> in
     return max(missing, min(math.ceil(missing * worth), sum(fleet.replicas for fleet in older)))
 
 
-def _shared(total: int, fleets: Sequence[Fleet]) -> dict[str, int]:
+def _shared(total: int, fleets: Sequence[RevisionPods]) -> dict[str, int]:
     """Ready pods are kept first; what is left goes to the largest fleet."""
     by_size = sorted(fleets, key=lambda fleet: fleet.replicas, reverse=True)
     shares = {}
@@ -107,17 +109,17 @@ def _shared(total: int, fleets: Sequence[Fleet]) -> dict[str, int]:
     return shares
 
 
-def _card(fleet: Fleet) -> str | None:
+def _card(fleet: RevisionPods) -> str | None:
     return fleet.shape.gpu.name if fleet.shape.gpu else None
 
 
-def _gpus(fleet: Fleet) -> int:
+def _gpus(fleet: RevisionPods) -> int:
     return fleet.shape.gpu.count if fleet.shape.gpu else 1
 
 
-def _held(*fleets: Fleet) -> int:
+def _held(*fleets: RevisionPods) -> int:
     return sum(max(fleet.scheduled, fleet.ready) * _gpus(fleet) for fleet in fleets)
 
 
-def _footprint(fleet: Fleet) -> int:
+def _footprint(fleet: RevisionPods) -> int:
     return fleet.shape.gpu.count if fleet.shape.gpu else fleet.shape.host_memory_bytes

@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from modelfleet.api.base import Json
-from modelfleet.api.spec import Engine, Spec
-from modelfleet.settings import RuntimeSettings, Settings
-from modelfleet.sizing.chat_style import chat_style
-from modelfleet.sizing.facts import ChatStyle, ModelFacts
-from modelfleet.sizing.profiles import Deployment, EngineProfile
-from modelfleet.sizing.shape import PodShape, Unplannable
+from modelfleet.api.plan import Unplannable
+from modelfleet.api.settings import RuntimeSettings, Settings
+from modelfleet.api.spec import EngineOptions, Spec
+from modelfleet.model.chat_style import chat_style
+from modelfleet.model.facts import ChatStyle, ModelFacts
+from modelfleet.sizing.profiles import EngineProfile, ModelSetup
+from modelfleet.sizing.shape import PodShape
 
 PORT = 8000
 DRAIN_SECONDS = 600
@@ -36,7 +37,7 @@ class Launch:
     shape: PodShape
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> EngineOptions:
         return self.spec.engine
 
     @property
@@ -48,8 +49,8 @@ class Launch:
         return chat_style(self.facts, self.spec.model)
 
     @property
-    def deployment(self) -> Deployment:
-        return Deployment(self.spec, self.facts, self.shape.gpu.count if self.shape.gpu else 0)
+    def deployment(self) -> ModelSetup:
+        return ModelSetup(self.spec, self.facts, self.shape.gpu.count if self.shape.gpu else 0)
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ class Probes:
 
 
 @dataclass(frozen=True)
-class Attendance:
-    """What an engine needs of the sidecar in in_pod/attendant.py, which always holds SIGTERM back."""
+class SidecarNeeds:
+    """What an engine needs of the sidecar in agents/sidecar.py, which always holds SIGTERM back."""
 
     model_to_load: Callable[[Launch], Json] | None = None
 
@@ -105,7 +106,7 @@ class Runtime:
     config: Callable[[Launch], Json] | None = None
     """What the engine finds in CONFIG_FILE."""
     probes: Callable[[Launch], Probes] = lambda _: Probes()
-    attendance: Attendance | None = None
+    attendance: SidecarNeeds | None = None
     metrics_path: str = "/metrics"
     longest_name: int = _LONGEST_NAME
 

@@ -6,10 +6,10 @@ from modelfleet.runtimes.base import (
     FIXED_NAME,
     FIXED_PORT,
     PORT,
-    Attendance,
     Launch,
     MetricNames,
     Runtime,
+    SidecarNeeds,
     each_of,
 )
 from modelfleet.sizing.runtime_profiles import LLAMACPP
@@ -96,7 +96,7 @@ RUNTIME = Runtime(
     ),
     planned_variables={"LLAMA_API_KEY": "it would lock the metrics too, so give the gateway keys"},
     # It cuts its streams on SIGTERM.
-    attendance=Attendance(),
+    attendance=SidecarNeeds(),
     metrics=MetricNames(
         waiting=("llamacpp:requests_deferred",),
         running=("llamacpp:requests_processing",),

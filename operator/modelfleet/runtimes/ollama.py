@@ -6,11 +6,11 @@ from modelfleet.api.base import Json
 from modelfleet.runtimes.base import (
     FIXED_PORT,
     PORT,
-    Attendance,
     Launch,
     MetricNames,
     Probes,
     Runtime,
+    SidecarNeeds,
     each_of,
 )
 from modelfleet.sizing.runtime_profiles import OLLAMA
@@ -104,7 +104,7 @@ RUNTIME = Runtime(
         }
     ),
     probes=lambda _: Probes("/", "/", "/"),
-    attendance=Attendance(model_to_load=_model),
+    attendance=SidecarNeeds(model_to_load=_model),
     # That it answers is all that a scrape learns.
     metrics_path="/",
     metrics=MetricNames(),

@@ -1,9 +1,9 @@
 """The runtimes, by the name that `spec.runtime` gives."""
 
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.runtimes import bundled, llamacpp, ollama, sglang, tensorrt_llm, vllm
 from modelfleet.runtimes.base import Runtime
-from modelfleet.settings import Settings
 
 RUNTIMES: dict[str, Runtime] = {
     file.RUNTIME.name: file.RUNTIME for file in (bundled, vllm, sglang, llamacpp, ollama, tensorrt_llm)

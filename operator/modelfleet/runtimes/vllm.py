@@ -2,9 +2,9 @@
 
 import math
 
+from modelfleet.api.units import MIB
 from modelfleet.runtimes.base import FIXED_PORT, NO_ENGINE_KEY, Launch, Runtime, each_of, flags
 from modelfleet.runtimes.vllm_dialect import METRICS, PLANNED_FLAGS, shared_arguments
-from modelfleet.sizing.memory import MIB
 from modelfleet.sizing.profiles import VLLM
 
 TOOL_PARSERS = {

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from modelfleet.api.spec import Spec
+from modelfleet.hardware.cards import Speed
+from modelfleet.model.facts import ModelFacts
 from modelfleet.sizing.demand import read_demand
-from modelfleet.sizing.facts import ModelFacts
-from modelfleet.sizing.profiles import Deployment, EngineProfile
-from modelfleet.sizing.roofline import Roofline, Speed, cpu_speed
+from modelfleet.sizing.profiles import EngineProfile, ModelSetup
+from modelfleet.sizing.roofline import Roofline, cpu_speed
 from modelfleet.sizing.shape import PodShape, Sizing
 
 DEFAULT_TTFT_SECONDS = 2.0
@@ -51,7 +52,7 @@ def replica_roofline(
     else:
         return None
     on, demand = (
-        Deployment(spec, facts, gpu.count if gpu else 0),
+        ModelSetup(spec, facts, gpu.count if gpu else 0),
         read_demand(spec, facts).within(shape.max_model_len),
     )
     sizes = on.gpus, profile.weights_bytes(on), profile.cache(on)

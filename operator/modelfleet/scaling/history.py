@@ -19,7 +19,7 @@ class _Wish(NamedTuple):
 
 
 @dataclass(frozen=True)
-class History:
+class LoadHistory:
     rounds: tuple[Round, ...] = ()
     tokens: TokenDemand | None = None
     wishes: tuple[_Wish, ...] = ()
@@ -35,7 +35,7 @@ class History:
 
     def adding(
         self, sample: Sample, current: int, capacity: ReplicaCapacity, policy: Autoscaling
-    ) -> "History":
+    ) -> "LoadHistory":
         now_seconds, delay_seconds = sample.at_seconds, duration_seconds(policy.scale_down_delay)
         rounds = (*self.rounds, sum_up(sample))
         rounds = rounds[-max(2, len(last_seconds(rounds, SUSTAINED_SECONDS))) :]
@@ -47,7 +47,7 @@ class History:
             if wish.decision.replicas > decision.replicas and now_seconds - wish.at_seconds < delay_seconds
         )
         started = now_seconds if self.started_seconds is None else self.started_seconds
-        return History(
+        return LoadHistory(
             rounds=rounds,
             tokens=tokens,
             wishes=(*kept, _Wish(now_seconds, decision)),

@@ -1,7 +1,7 @@
 """One round of a service's load: as pods and gateways report it, and summed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 ROUND_SECONDS = 2
 
@@ -17,7 +17,7 @@ class TokenRates:
 
 
 @dataclass(frozen=True)
-class Load:
+class PodLoad:
     """One pod's figures. One that its engine does not export is None."""
 
     waiting: float | None
@@ -32,6 +32,14 @@ class Load:
 
 
 @dataclass(frozen=True)
+class RequestCounts:
+    """The requests that gateways sent to one revision's pods, and those that failed on the pods' side."""
+
+    attempts: float = 0
+    failures: float = 0
+
+
+@dataclass(frozen=True)
 class GatewayLoad:
     """One service, over all the gateway's pods. The totals never fall."""
 
@@ -41,12 +49,14 @@ class GatewayLoad:
     prompt_tokens_total: float = 0
     is_complete: bool = True
     """False if a gateway pod was silent, so that the counts are only a floor."""
+    revisions: Mapping[str, RequestCounts] = field(default_factory=dict)
+    """Totals by the revision's name."""
 
 
 @dataclass(frozen=True)
 class Sample:
     at_seconds: float
-    pods: Mapping[str, Load | None]
+    pods: Mapping[str, PodLoad | None]
     """Each ready pod by name: None where it could not be read."""
     gateway: GatewayLoad | None = None
     is_from_prometheus: bool = False

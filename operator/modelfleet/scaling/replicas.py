@@ -6,7 +6,7 @@ from dataclasses import replace
 from modelfleet.api.plan import Plan
 from modelfleet.api.spec import MAX_REPLICAS, Autoscaling, Spec
 from modelfleet.scaling.demand import ScaleDecision, ScaleReason
-from modelfleet.scaling.history import History
+from modelfleet.scaling.history import LoadHistory
 from modelfleet.sizing.shape import Sizing
 
 _HOLDING = (ScaleReason.KNOWN, ScaleReason.UNKNOWN)
@@ -26,11 +26,11 @@ def bounds(spec: Spec, sizing: Sizing) -> tuple[int, int]:
 
 
 def first_replicas(spec: Spec, sizing: Sizing) -> int:
-    return choose_replicas(spec, sizing, None, History()).replicas
+    return choose_replicas(spec, sizing, None, LoadHistory()).replicas
 
 
 def choose_replicas(
-    spec: Spec, sizing: Sizing, last: ScaleDecision | None, history: History
+    spec: Spec, sizing: Sizing, last: ScaleDecision | None, history: LoadHistory
 ) -> ScaleDecision:
     """Returns `last` itself while nothing has changed, so that a settled service causes no writes."""
     if spec.replicas is not None:
@@ -52,7 +52,7 @@ def choose_replicas(
 
 
 def _follow_load(
-    last: ScaleDecision, history: History, fewest: int, most: int, policy: Autoscaling
+    last: ScaleDecision, history: LoadHistory, fewest: int, most: int, policy: Autoscaling
 ) -> ScaleDecision:
     peak, latest, delay = history.peak, history.latest, policy.scale_down_delay
     if peak is None or latest is None:

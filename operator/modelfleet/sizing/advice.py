@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelfleet.api.spec import Spec
-from modelfleet.sizing.cards import Card
+from modelfleet.api.units import MIB
+from modelfleet.hardware.cards import Card
+from modelfleet.model.facts import ModelFacts, Packing, Quantization
 from modelfleet.sizing.choices import (
     cpu_memory_bytes,
     fit_on_card,
@@ -16,10 +18,9 @@ from modelfleet.sizing.choices import (
     memory_utilization,
     valid_counts,
 )
-from modelfleet.sizing.facts import ModelFacts, Packing, Quantization
-from modelfleet.sizing.memory import MIB, QUANTIZED_PARTS, ceil_div
+from modelfleet.sizing.memory import QUANTIZED_PARTS, ceil_div
 from modelfleet.sizing.profiles import kv_element_bytes
-from modelfleet.sizing.replica import Replica, fit_replica
+from modelfleet.sizing.replica import ReplicaFit, fit_replica
 
 _HIGH_UTILIZATION = 0.95
 _WORTHWHILE_GAIN = 1.1
@@ -28,21 +29,21 @@ _FOUR_BIT_BYTES = (4 + 20 / 128) / 8  # With a scale and a zero point for each 1
 
 @dataclass(frozen=True)
 class _Adviser:
-    replica: Replica
+    replica: ReplicaFit
     card: Card | None
 
     @property
     def spec(self) -> Spec:
         return self.replica.on.spec
 
-    def refit(self, model: ModelFacts | None = None, **engine: Any) -> Replica:
+    def refit(self, model: ModelFacts | None = None, **engine: Any) -> ReplicaFit:
         spec = self.spec.model_copy(update={"engine": self.spec.engine.model_copy(update=engine)})
         model, profile = model or self.replica.on.model, self.replica.profile
         if self.card is None:
             return fit_on_cpu(spec, model, profile)
         return fit_on_card(spec, model, profile, self.card, self.replica.on.gpus)
 
-    def effect(self, change: str, after: Replica) -> str | None:
+    def effect(self, change: str, after: ReplicaFit) -> str | None:
         before = self.replica
         if after.short_bytes:
             return None
@@ -148,7 +149,7 @@ def _in_four_bits(model: ModelFacts) -> ModelFacts:
     )
 
 
-def advise(replica: Replica, card: Card | None, other_cards: list[Card], node_gpus: int) -> list[str]:
+def advise(replica: ReplicaFit, card: Card | None, other_cards: list[Card], node_gpus: int) -> list[str]:
     adviser = _Adviser(replica, card)
     if card is None and cpu_memory_bytes(replica.on.spec) is None:
         return []  # Its memory was planned to suit, so nothing binds it.

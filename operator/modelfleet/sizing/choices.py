@@ -4,16 +4,15 @@ import math
 from dataclasses import dataclass
 
 from modelfleet.api.spec import Spec
-from modelfleet.api.units import memory_bytes
-from modelfleet.sizing.cards import AMD, Card
+from modelfleet.api.units import GIB, format_bytes, memory_bytes
+from modelfleet.hardware.cards import AMD, Card
+from modelfleet.hardware.placement import quantity
+from modelfleet.hardware.supply import Offer, Supply
+from modelfleet.model.facts import ModelFacts
 from modelfleet.sizing.demand import wanted_context
-from modelfleet.sizing.facts import ModelFacts
-from modelfleet.sizing.memory import GIB, format_bytes
-from modelfleet.sizing.placement import quantity
-from modelfleet.sizing.profiles import Deployment, EngineProfile
-from modelfleet.sizing.replica import Replica, fit_cpu_replica, fit_replica
+from modelfleet.sizing.profiles import EngineProfile, ModelSetup
+from modelfleet.sizing.replica import ReplicaFit, fit_cpu_replica, fit_replica
 from modelfleet.sizing.roofline import cpu_speed
-from modelfleet.sizing.supply import Offer, Supply
 
 _UTILIZATION = 0.92
 _CUDA_CONTEXT_BYTES = 0.75 * GIB
@@ -27,9 +26,9 @@ def memory_utilization(spec: Spec, card: Card) -> float:
     return spec.engine.gpu_memory_utilization or planned
 
 
-def fit_on_card(spec: Spec, model: ModelFacts, profile: EngineProfile, card: Card, gpus: int) -> Replica:
+def fit_on_card(spec: Spec, model: ModelFacts, profile: EngineProfile, card: Card, gpus: int) -> ReplicaFit:
     budget_bytes = int(card.usable_bytes * memory_utilization(spec, card))
-    return fit_replica(Deployment(spec, model, gpus), profile, card.speed, budget_bytes)
+    return fit_replica(ModelSetup(spec, model, gpus), profile, card.speed, budget_bytes)
 
 
 def cpu_cores(spec: Spec) -> float:
@@ -44,8 +43,8 @@ def cpu_memory_bytes(spec: Spec) -> int | None:
     return min((amount for amount in (asked, limit or None) if amount is not None), default=None)
 
 
-def fit_on_cpu(spec: Spec, model: ModelFacts, profile: EngineProfile) -> Replica:
-    on, memory = Deployment(spec, model, 0), cpu_memory_bytes(spec)
+def fit_on_cpu(spec: Spec, model: ModelFacts, profile: EngineProfile) -> ReplicaFit:
+    on, memory = ModelSetup(spec, model, 0), cpu_memory_bytes(spec)
     speed = cpu_speed(cpu_cores(spec), quantized=bool(spec.engine.quantization or model.quantization))
     return fit_cpu_replica(on, profile, speed) if memory is None else fit_replica(on, profile, speed, memory)
 
@@ -60,11 +59,11 @@ def splits_groups(model: ModelFacts, profile: EngineProfile, gpus: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Candidate:
     offer: Offer
     preference: int
     """Its place in `hardware.gpus`."""
-    replica: Replica
+    replica: ReplicaFit
     gpu_price: float | None
     quota_gpus: int | None
 
@@ -131,7 +130,7 @@ class Choice:
     def rank(self) -> tuple[float, ...]:
         return tuple(figure for figure, _ in self.merits())
 
-    def why_not(self, chosen: "Choice | None") -> str:
+    def why_not(self, chosen: "Candidate | None") -> str:
         if short := self.replica.short_bytes:
             return f"{format_bytes(short)} short{' on each GPU' * (self.gpus > 1)}"
         if self.is_over_quota or chosen is None:
@@ -142,7 +141,7 @@ class Choice:
 
 def choices_on(
     offer: Offer, preference: int, spec: Spec, model: ModelFacts, profile: EngineProfile, supply: Supply
-) -> list[Choice] | str:
+) -> list[Candidate] | str:
     """Each valid count of this card, or why there is none."""
     card, given = offer.card, spec.hardware.gpus_per_replica
     if refusal := profile.card_refusal(model, card.compute_capability):
@@ -159,7 +158,7 @@ def choices_on(
     quota, price = supply.quota.get(card.resource), supply.catalogue.price(card)
     quota_gpus = None if quota is None else int(quota)
     return [
-        Choice(offer, preference, fit_on_card(spec, model, profile, card, gpus), price, quota_gpus)
+        Candidate(offer, preference, fit_on_card(spec, model, profile, card, gpus), price, quota_gpus)
         for gpus in counts
     ]
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from modelfleet.api.plan import Unplannable
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import duration_seconds
-from modelfleet.sizing.facts import ModelFacts
+from modelfleet.model.facts import ModelFacts
 from modelfleet.sizing.memory import round_up
-from modelfleet.sizing.shape import Unplannable
 
 CONTEXT_STEP_TOKENS = 256
 _PROMPT_TOKENS = 1000

@@ -4,18 +4,19 @@ from collections.abc import Iterator
 
 from modelfleet.api.plan import Plan
 from modelfleet.api.spec import MAX_REPLICAS
+from modelfleet.api.units import format_bytes
+from modelfleet.model.tasks import TASK_NOUNS
 from modelfleet.sizing.choices import splits_groups
 from modelfleet.sizing.demand import wanted_context
-from modelfleet.sizing.memory import format_bytes, rule_of_thumb_bytes
+from modelfleet.sizing.memory import rule_of_thumb_bytes
 from modelfleet.sizing.profiles import kv_element_bytes
-from modelfleet.sizing.replica import Replica
+from modelfleet.sizing.replica import ReplicaFit
 from modelfleet.sizing.shape import GpuShape
-from modelfleet.sizing.tasks import TASK_NOUNS
 
 _BITS_AT_LOAD = {"int8": 8, "fp8": 8, "int4": 4}
 
 
-def explain(replica: Replica, gpu: GpuShape | None, gpu_price: float | None) -> Plan:
+def explain(replica: ReplicaFit, gpu: GpuShape | None, gpu_price: float | None) -> Plan:
     """For a replica that is short of memory: the same figures, and no replicas."""
     on, profile, fits = replica.on, replica.profile, not replica.short_bytes
     pool = max(replica.pool_bytes, 0) if replica.generates else 0
@@ -50,7 +51,7 @@ def explain(replica: Replica, gpu: GpuShape | None, gpu_price: float | None) -> 
     )
 
 
-def _rule_of_thumb_bytes(replica: Replica) -> int:
+def _rule_of_thumb_bytes(replica: ReplicaFit) -> int:
     spec, model = replica.on.spec, replica.on.model
     bits = (
         model.quantization.bits
@@ -66,7 +67,7 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
-def _model_assumptions(replica: Replica) -> Iterator[str]:
+def _model_assumptions(replica: ReplicaFit) -> Iterator[str]:
     model = replica.on.model
     for doubt in (*model.estimates, *(model.draft.estimates if model.draft else ())):
         yield f"This plan is an estimate: {doubt}."
@@ -86,7 +87,7 @@ def _model_assumptions(replica: Replica) -> Iterator[str]:
         yield f"{layers} keep only a window of {model.window_tokens} tokens, so long requests cost less."
 
 
-def _traffic_assumptions(replica: Replica) -> Iterator[str]:
+def _traffic_assumptions(replica: ReplicaFit) -> Iterator[str]:
     demand, spec = replica.demand, replica.on.spec
     if not demand.volume_given:
         held = f"{replica.holds} requests of {demand.tokens} tokens"
@@ -114,7 +115,7 @@ def _traffic_assumptions(replica: Replica) -> Iterator[str]:
         )
 
 
-def _model_warnings(replica: Replica) -> Iterator[str]:
+def _model_warnings(replica: ReplicaFit) -> Iterator[str]:
     on = replica.on
     if on.model.estimates:
         yield f"These figures are an estimate and may be far off: {on.model.estimates[0]}."
@@ -125,7 +126,7 @@ def _model_warnings(replica: Replica) -> Iterator[str]:
         )
 
 
-def _traffic_warnings(replica: Replica, gpu: GpuShape | None) -> Iterator[str]:
+def _traffic_warnings(replica: ReplicaFit, gpu: GpuShape | None) -> Iterator[str]:
     demand, spec, roofline = replica.demand, replica.on.spec, replica.roofline
     hardware = f"{gpu.count} x {gpu.name}" if gpu else "this CPU"
     wanted = wanted_context(spec, replica.on.model, replica.profile.paged)

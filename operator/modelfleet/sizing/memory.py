@@ -2,10 +2,7 @@
 
 from dataclasses import dataclass
 
-from modelfleet.sizing.facts import ModelFacts
-
-MIB = 1 << 20
-GIB = 1 << 30
+from modelfleet.model.facts import ModelFacts
 
 _MXFP4_HIDDEN_TILE = 256
 _MXFP4_WIDTH_TILE = 128
@@ -18,10 +15,6 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
-
-
-def format_bytes(count: float) -> str:
-    return f"{count / GIB:.1f} GiB" if abs(count) >= GIB else f"{count / MIB:.0f} MiB"
 
 
 def gpu_weights_bytes(model: ModelFacts, gpus: int, bytes_at_load: float | None = None) -> int:
@@ -44,7 +37,7 @@ def gpu_weights_bytes(model: ModelFacts, gpus: int, bytes_at_load: float | None 
 
 
 @dataclass(frozen=True)
-class Cache:
+class KvLayout:
     """What a sequence takes from the pool, on each GPU."""
 
     page_tokens: int
@@ -67,7 +60,7 @@ class Cache:
         return kept * self.full_bytes + min(kept, window) * self.window_bytes + self.state_bytes
 
 
-def gpu_cache(model: ModelFacts, gpus: int, element_bytes: int, page_tokens: int) -> Cache:
+def gpu_cache(model: ModelFacts, gpus: int, element_bytes: int, page_tokens: int) -> KvLayout:
     """The layout of an engine that draws every kind of layer's pages from one pool, as vLLM does."""
     # An MLA latent is whole on every GPU, and KV heads are repeated once GPUs outnumber them.
     values = model.latent_size or 2 * ceil_div(model.kv_heads, gpus) * model.head_dim
@@ -79,7 +72,7 @@ def gpu_cache(model: ModelFacts, gpus: int, element_bytes: int, page_tokens: int
         page_tokens = round_up(ceil_div(state_bytes, layer_bytes), page_tokens)
         state_bytes = page_tokens * layer_bytes
     draft_bytes = gpu_cache(model.draft, gpus, element_bytes, page_tokens).token_bytes if model.draft else 0
-    return Cache(
+    return KvLayout(
         page_tokens,
         full * layer_bytes + draft_bytes,
         window * layer_bytes,

@@ -3,23 +3,23 @@
 import math
 from dataclasses import replace
 
-from modelfleet.api.plan import Plan, RejectedChoice
+from modelfleet.api.plan import Plan, RejectedChoice, Unplannable
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.settings import Settings
+from modelfleet.api.units import MIB, format_bytes
+from modelfleet.hardware.cards import AMD, Card, Catalogue, Speed
+from modelfleet.hardware.supply import Offer, Supply
+from modelfleet.model.facts import ModelFacts
+from modelfleet.model.tasks import check_task
 from modelfleet.sizing.advice import advise
-from modelfleet.sizing.cards import AMD, Card, Catalogue
-from modelfleet.sizing.choices import Choice, choices_on, cpu_cores, fit_on_cpu, memory_utilization
+from modelfleet.sizing.choices import Candidate, choices_on, cpu_cores, fit_on_cpu, memory_utilization
 from modelfleet.sizing.demand import read_demand, wanted_context
 from modelfleet.sizing.explain import explain
-from modelfleet.sizing.facts import ModelFacts
-from modelfleet.sizing.memory import MIB, format_bytes
-from modelfleet.sizing.profiles import Deployment, EngineProfile
+from modelfleet.sizing.profiles import EngineProfile, ModelSetup
 from modelfleet.sizing.refusals import check_servable, does_not_fit, no_usable_gpu
-from modelfleet.sizing.replica import Replica
-from modelfleet.sizing.roofline import Speed, cpu_speed
-from modelfleet.sizing.shape import GpuShape, PodShape, Sizing, Unplannable
-from modelfleet.sizing.supply import Offer, Supply
-from modelfleet.sizing.tasks import check_task
+from modelfleet.sizing.replica import ReplicaFit
+from modelfleet.sizing.roofline import cpu_speed
+from modelfleet.sizing.shape import GpuShape, PodShape, Sizing
 
 _MOST_REJECTED = 20
 _SHORTFALL_WARNED = 0.1
@@ -47,7 +47,7 @@ def size_service(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: 
 
 def _size_on_gpus(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: Supply) -> Sizing:
     offers, absent = _allowed_offers(spec, supply)
-    choices: list[Choice] = []
+    choices: list[Candidate] = []
     rejected = [RejectedChoice(gpu=name, reason=reason) for name, reason in absent.items()]
     for preference, offer in offers:
         found = choices_on(offer, preference, spec, facts, profile, supply)
@@ -104,7 +104,7 @@ def size_on_shape(
     if demand.least_tokens > context or (demand.tokens_given and outgrown):
         return None
 
-    on = Deployment(spec, facts, gpu.count if gpu else 0)
+    on = ModelSetup(spec, facts, gpu.count if gpu else 0)
     speed: Speed | None = cpu_speed(
         shape.cpu_cores, quantized=bool(spec.engine.quantization or facts.quantization)
     )
@@ -116,7 +116,7 @@ def size_on_shape(
         )
     limits = context, shape.max_num_seqs, shape.max_num_batched_tokens
     weights, cache = profile.weights_bytes(on), profile.cache(on)
-    replica = Replica(on, profile, demand.within(context), speed, weights, cache, 0, *limits)
+    replica = ReplicaFit(on, profile, demand.within(context), speed, weights, cache, 0, *limits)
     # The stored pool stands, even if this release would work the overhead out differently.
     taken = weights + replica.overhead_bytes + shape.kv_cache_bytes
     index = 0 if gpu else max(0, shape.host_memory_bytes - taken)
@@ -171,16 +171,16 @@ def _allowed_offers(spec: Spec, supply: Supply) -> tuple[list[tuple[int, Offer]]
     return offers, absent
 
 
-def _standing(choice: Choice) -> tuple[float, ...]:
+def _standing(choice: Candidate) -> tuple[float, ...]:
     """Those that fit by their merits; then those that only the quota stops; then the nearest misses."""
     if choice.replica.short_bytes:
         return 2, choice.replica.short_bytes
     return (1, choice.gpus) if choice.is_over_quota else (0, *choice.rank())
 
 
-def _runners_up(choices: list[Choice], best: Choice, usable: bool) -> list[RejectedChoice]:
+def _runners_up(choices: list[Candidate], best: Candidate, usable: bool) -> list[RejectedChoice]:
     """Every other count of the chosen card, and the best count of each other card."""
-    shown: list[Choice] = []
+    shown: list[Candidate] = []
     for choice in sorted(choices, key=_standing):
         if choice is not best and (
             choice.offer is best.offer or all(choice.offer is not c.offer for c in shown)
@@ -194,7 +194,7 @@ def _runners_up(choices: list[Choice], best: Choice, usable: bool) -> list[Rejec
     ]
 
 
-def _supply_warnings(choice: Choice, typos: list[str]) -> list[str]:
+def _supply_warnings(choice: Candidate, typos: list[str]) -> list[str]:
     card, wanted, given = choice.offer.card, choice.first_replicas, choice.replica.on.spec.engine
     warnings = [f"hardware.gpus names {name!r}, which is no known card and is on no node." for name in typos]
     free = choice.offer.free_replicas(choice.gpus)
@@ -217,7 +217,7 @@ def _supply_warnings(choice: Choice, typos: list[str]) -> list[str]:
     return warnings
 
 
-def _gpu_shape(spec: Spec, choice: Choice) -> GpuShape:
+def _gpu_shape(spec: Spec, choice: Candidate) -> GpuShape:
     card = choice.offer.card
     return GpuShape(
         name=card.name,
@@ -233,7 +233,7 @@ def _gpu_shape(spec: Spec, choice: Choice) -> GpuShape:
     )
 
 
-def _pod_shape(replica: Replica, gpu: GpuShape | None, cores: float, host_bytes: int) -> PodShape:
+def _pod_shape(replica: ReplicaFit, gpu: GpuShape | None, cores: float, host_bytes: int) -> PodShape:
     model = replica.on.model
     return PodShape(
         gpu=gpu,
@@ -249,5 +249,5 @@ def _pod_shape(replica: Replica, gpu: GpuShape | None, cores: float, host_bytes:
     )
 
 
-def _sizing(plan: Plan, shape: PodShape, replica: Replica) -> Sizing:
+def _sizing(plan: Plan, shape: PodShape, replica: ReplicaFit) -> Sizing:
     return Sizing(plan, shape, mean_replicas=replica.replicas(1 / replica.demand.peak_factor))

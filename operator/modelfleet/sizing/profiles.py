@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from modelfleet.api.spec import Spec
-from modelfleet.sizing.bundled_layout import dimensions
-from modelfleet.sizing.facts import ModelFacts, Task
-from modelfleet.sizing.memory import GIB, Cache, gpu_cache, gpu_weights_bytes
-from modelfleet.sizing.roofline import Speed
-from modelfleet.sizing.tasks import TASK_NOUNS
-from modelfleet_engine import footprint, gpu_footprint
+from modelfleet.api.units import GIB
+from modelfleet.hardware.cards import Speed
+from modelfleet.model.bundled_layout import dimensions
+from modelfleet.model.facts import ModelFacts, Task
+from modelfleet.model.tasks import TASK_NOUNS
+from modelfleet.sizing.memory import KvLayout, gpu_cache, gpu_weights_bytes
+from modelfleet_engine.spec import footprint, gpu_footprint
 
 _ENCODER_BYTES = 1.5 * GIB
 _VOCABULARY_PADDING = 1024
 
 
 @dataclass(frozen=True)
-class Deployment:
+class ModelSetup:
     """What the memory of one replica depends on, its batch limits aside."""
 
     spec: Spec
@@ -87,27 +88,27 @@ class EngineProfile:
     def speed(self, card: Speed, gpus: int) -> Speed:
         return card.shared_by(gpus) if self.splits_by_layer and gpus else card
 
-    def weights_bytes(self, on: Deployment) -> int:
+    def weights_bytes(self, on: ModelSetup) -> int:
         bytes_at_load = self.quantizations.get(on.spec.engine.quantization or "")
         weights = gpu_weights_bytes(on.model, on.gpus or 1, bytes_at_load)
         return weights + (gpu_weights_bytes(on.model.draft, on.gpus or 1) if on.model.draft else 0)
 
-    def cache(self, on: Deployment) -> Cache:
+    def cache(self, on: ModelSetup) -> KvLayout:
         """What a request keeps from step to step."""
-        return self.kv_cache(on) if on.model.task == "generate" else Cache(self.page_tokens, 0)
+        return self.kv_cache(on) if on.model.task == "generate" else KvLayout(self.page_tokens, 0)
 
-    def kv_cache(self, on: Deployment) -> Cache:
+    def kv_cache(self, on: ModelSetup) -> KvLayout:
         return gpu_cache(on.model, on.gpus or 1, kv_element_bytes(on.spec, on.model), self.page_tokens)
 
-    def scratch_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+    def scratch_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
         """The keys and values that a decoder needs within a step, even when it only embeds."""
         return self.kv_cache(on).sequence_bytes(2 * step_tokens)
 
-    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
         fixed_gib = 0.6 + (0.5 if on.gpus > 1 else 0.2)
         return _activation_bytes(on, seqs, step_tokens, bytes_per_logit=15) + int(fixed_gib * GIB)
 
-    def index_bytes(self, on: Deployment, pool_bytes: int) -> int:
+    def index_bytes(self, on: ModelSetup, pool_bytes: int) -> int:
         """The overhead that grows with the KV cache."""
         return 0
 
@@ -115,7 +116,7 @@ class EngineProfile:
         """Tokens that are scheduled and not yet settled, whose pages no window may free."""
         return step_tokens
 
-    def capacity_tokens(self, on: Deployment, pool_bytes: int, context: int, step_tokens: int) -> int:
+    def capacity_tokens(self, on: ModelSetup, pool_bytes: int, context: int, step_tokens: int) -> int:
         """The figure that the engine itself reports for a pool of this size."""
         cache = self.cache(on)
         if cache.window_bytes or cache.state_bytes:
@@ -128,7 +129,7 @@ def kv_element_bytes(spec: Spec, model: ModelFacts) -> int:
     return 1 if asked or (model.quantization and model.quantization.kv_cache_dtype) else 2
 
 
-def _whole_pages(pool_bytes: int, cache: Cache) -> int:
+def _whole_pages(pool_bytes: int, cache: KvLayout) -> int:
     return pool_bytes // (cache.token_bytes * cache.page_tokens) * cache.page_tokens
 
 
@@ -138,7 +139,7 @@ def draft_refusal(model: ModelFacts, padding_tokens: int = 0) -> str | None:
     return None
 
 
-def _activation_bytes(on: Deployment, seqs: int, step_tokens: int, bytes_per_logit: int) -> int:
+def _activation_bytes(on: ModelSetup, seqs: int, step_tokens: int, bytes_per_logit: int) -> int:
     """The forward pass and the sampler run in turn, so the peak is the greater of the two."""
     model, gpus, speculative = on.model, on.gpus or 1, on.spec.engine.speculative
     guesses = speculative.tokens if speculative else 0
@@ -185,7 +186,7 @@ class _Bundled(EngineProfile):
     def can_split(self, model: ModelFacts, gpus: int) -> bool:
         return gpu_footprint.refusal(dimensions(model), gpus) is None
 
-    def weights_bytes(self, on: Deployment) -> int:
+    def weights_bytes(self, on: ModelSetup) -> int:
         def weights(model: ModelFacts, gpus: int) -> int:
             sizes, quantization = dimensions(model), _at_load(on.spec, model)
             if on.gpus:
@@ -195,7 +196,7 @@ class _Bundled(EngineProfile):
         # A draft model is whole on the first GPU, and the fullest GPU sets the cache of all.
         return weights(on.model, on.gpus) + (weights(on.model.draft, 1) if on.model.draft else 0)
 
-    def kv_cache(self, on: Deployment) -> Cache:
+    def kv_cache(self, on: ModelSetup) -> KvLayout:
         dtype = on.spec.engine.kv_cache_dtype or "auto"
 
         def token_bytes(model: ModelFacts, gpus: int) -> int:
@@ -204,9 +205,9 @@ class _Bundled(EngineProfile):
             return footprint.kv_bytes_per_token(dimensions(model), dtype, _at_load(on.spec, model))
 
         draft_bytes = token_bytes(on.model.draft, 1) if on.model.draft else 0
-        return Cache(self.page_tokens, token_bytes(on.model, on.gpus) + draft_bytes)
+        return KvLayout(self.page_tokens, token_bytes(on.model, on.gpus) + draft_bytes)
 
-    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
         spec, sizes, draft = on.spec, dimensions(on.model), on.model.draft
         guesses = spec.engine.speculative.tokens if spec.engine.speculative else 0
         if not on.gpus:
@@ -225,7 +226,7 @@ class _Bundled(EngineProfile):
             )
         return overhead
 
-    def index_bytes(self, on: Deployment, pool_bytes: int) -> int:
+    def index_bytes(self, on: ModelSetup, pool_bytes: int) -> int:
         if on.gpus:
             return 0  # It is in the host's memory.
         sizes, tokens = dimensions(on.model), _whole_pages(pool_bytes, self.cache(on))
@@ -257,7 +258,7 @@ class _Vllm(EngineProfile):
         even = padded_vocabulary % gpus == 0 and model.intermediate_size % gpus == 0
         return even and super().can_split(model, gpus)
 
-    def kv_cache(self, on: Deployment) -> Cache:
+    def kv_cache(self, on: ModelSetup) -> KvLayout:
         page_tokens = self.page_tokens if on.gpus else 128
         cache = gpu_cache(on.model, on.gpus or 1, kv_element_bytes(on.spec, on.model), page_tokens)
         # A recurrent state is kept once more for the prefix cache, and once for each guessed token.
@@ -269,7 +270,7 @@ class _Vllm(EngineProfile):
         )
         return replace(cache, state_bytes=cache.state_bytes * copies)
 
-    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
         release = _vllm_release(on.spec)
         activations = _activation_bytes(on, seqs, step_tokens, 15 if release >= (0, 17) else 39)
         if not on.gpus:
@@ -283,7 +284,7 @@ class _Vllm(EngineProfile):
     def tokens_in_flight(self, step_tokens: int) -> int:
         return 2 * step_tokens  # It schedules a step while the last one runs.
 
-    def capacity_tokens(self, on: Deployment, pool_bytes: int, context: int, step_tokens: int) -> int:
+    def capacity_tokens(self, on: ModelSetup, pool_bytes: int, context: int, step_tokens: int) -> int:
         cache = self.cache(on)
         if _vllm_release(on.spec) <= (0, 19) and cache.token_bytes:
             return _whole_pages(pool_bytes, cache)  # These count no saving from windows.

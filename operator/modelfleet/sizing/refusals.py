@@ -1,17 +1,16 @@
 """Why a service can't be planned, in words that say what to change."""
 
-from modelfleet.api.plan import Plan, RejectedChoice
+from modelfleet.api.plan import Plan, RejectedChoice, Unplannable
 from modelfleet.api.spec import Spec
+from modelfleet.api.units import format_bytes
+from modelfleet.hardware.nodes import MEMORY, PRODUCT
+from modelfleet.hardware.supply import Supply
+from modelfleet.model.facts import ModelFacts
+from modelfleet.model.tasks import check_task
 from modelfleet.sizing.choices import valid_counts
-from modelfleet.sizing.facts import ModelFacts
-from modelfleet.sizing.memory import format_bytes
-from modelfleet.sizing.nodes import MEMORY, PRODUCT
 from modelfleet.sizing.profiles import EngineProfile
-from modelfleet.sizing.replica import Replica
+from modelfleet.sizing.replica import ReplicaFit
 from modelfleet.sizing.runtime_profiles import PROFILES
-from modelfleet.sizing.shape import Unplannable
-from modelfleet.sizing.supply import Supply
-from modelfleet.sizing.tasks import check_task
 
 _MOST_NAMED = 3
 
@@ -57,7 +56,7 @@ def _way_out(spec: Spec, model: ModelFacts) -> str:
     return "No other runtime can serve this spec as it is; change that setting or the model."
 
 
-def does_not_fit(replica: Replica, closest: Plan) -> Unplannable:
+def does_not_fit(replica: ReplicaFit, closest: Plan) -> Unplannable:
     gpus = replica.on.gpus
     where = f"{gpus} x {closest.gpu}" if gpus else "hardware.cpu.memory"
     each = " on each GPU" if gpus > 1 else ""

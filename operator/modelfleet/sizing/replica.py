@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from modelfleet.api.units import GIB, MIB
+from modelfleet.hardware.cards import Speed
 from modelfleet.sizing.demand import CONTEXT_STEP_TOKENS, Demand, read_demand, wanted_context
-from modelfleet.sizing.memory import GIB, MIB, Cache, round_up
-from modelfleet.sizing.profiles import Deployment, EngineProfile
-from modelfleet.sizing.roofline import Roofline, Speed
+from modelfleet.sizing.memory import KvLayout, round_up
+from modelfleet.sizing.profiles import EngineProfile, ModelSetup
+from modelfleet.sizing.roofline import Roofline
 
 _GPU_MARGIN_BYTES = GIB
 _GPU_SEQS = (256, 1024)
@@ -27,13 +29,13 @@ _BUSY_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Replica:
-    on: Deployment
+class ReplicaFit:
+    on: ModelSetup
     profile: EngineProfile
     demand: Demand
     speed: Speed | None
     weights_bytes: int
-    cache: Cache
+    cache: KvLayout
     budget_bytes: int
     """What the engine may take of each GPU, or of the host."""
     context: int
@@ -156,14 +158,14 @@ def largest(most: int, holds: Callable[[int], bool]) -> int:
     return bisect_left(range(1, most + 1), True, key=lambda count: not holds(count))
 
 
-def fit_replica(on: Deployment, profile: EngineProfile, speed: Speed | None, budget_bytes: int) -> Replica:
+def fit_replica(on: ModelSetup, profile: EngineProfile, speed: Speed | None, budget_bytes: int) -> ReplicaFit:
     """Plans each limit that the spec leaves out. The result may still be short of memory."""
     engine = on.spec.engine
     context = wanted_context(on.spec, on.model, profile.paged)
     demand = read_demand(on.spec, on.model).within(context)
     weights, cache = profile.weights_bytes(on), profile.cache(on)
     seqs, index = engine.max_num_seqs or 1, profile.index_bytes(on, max(0, budget_bytes - weights))
-    replica = Replica(on, profile, demand, speed, weights, cache, budget_bytes, context, seqs, 1, index)
+    replica = ReplicaFit(on, profile, demand, speed, weights, cache, budget_bytes, context, seqs, 1, index)
     shortest = engine.max_model_len or min(context, max(demand.least_tokens, CONTEXT_STEP_TOKENS))
 
     if not replica.generates:
@@ -178,7 +180,7 @@ def fit_replica(on: Deployment, profile: EngineProfile, speed: Speed | None, bud
     return planned
 
 
-def _without_cache(replica: Replica, shortest: int) -> Replica:
+def _without_cache(replica: ReplicaFit, shortest: int) -> ReplicaFit:
     """A step takes whole inputs, and a replica runs as many as fill one, so that the rest show as a queue."""
     on, engine = replica.on, replica.on.spec.engine
     usual_step, least_seqs = (
@@ -196,11 +198,11 @@ def _without_cache(replica: Replica, shortest: int) -> Replica:
     return planned
 
 
-def _fitting_inputs(replica: Replica, most: int) -> int:
+def _fitting_inputs(replica: ReplicaFit, most: int) -> int:
     return replica.held_by_slo(largest(most, lambda seqs: not replace(replica, seqs=seqs).short_bytes)) or 1
 
 
-def _with_limits(replica: Replica, step: int, shortest: int) -> Replica:
+def _with_limits(replica: ReplicaFit, step: int, shortest: int) -> ReplicaFit:
     on, engine, context, demand = replica.on, replica.on.spec.engine, replica.context, replica.demand
     replica = replace(replica, step_tokens=step)
     if not engine.max_model_len:
@@ -214,7 +216,7 @@ def _with_limits(replica: Replica, step: int, shortest: int) -> Replica:
     return replica
 
 
-def _has_room(replica: Replica) -> bool:
+def _has_room(replica: ReplicaFit) -> bool:
     return replica.context_bytes <= replica.safe_pool_bytes
 
 
@@ -222,12 +224,12 @@ def _rounded_context(tokens: int) -> int:
     return tokens - tokens % CONTEXT_STEP_TOKENS
 
 
-def _tokens_a_step(on: Deployment) -> int:
+def _tokens_a_step(on: ModelSetup) -> int:
     speculative = on.spec.engine.speculative
     return 1 + (speculative.tokens if speculative else 0)
 
 
-def _step_tokens(replica: Replica, shortest_context: int) -> int:
+def _step_tokens(replica: ReplicaFit, shortest_context: int) -> int:
     """A mean prompt in one step, unless that would stall others' tokens or crowd out the cache."""
     on, demand, roofline = replica.on, replica.demand, replica.roofline
     usual, most = _GPU_STEP_TOKENS if on.gpus else _CPU_STEP_TOKENS
@@ -249,7 +251,7 @@ def _gpu_most_seqs(demand: Demand) -> int:
     return min(most, round_up(_whole(peak), usual))
 
 
-def _seqs(replica: Replica) -> int:
+def _seqs(replica: ReplicaFit) -> int:
     """As many as memory and the SLO allow, so that a burst uses the cache that is paid for."""
     on = replica.on
     most = _gpu_most_seqs(replica.demand) if on.gpus else _CPU_MOST_SEQS
@@ -266,7 +268,7 @@ def _seqs(replica: Replica) -> int:
     return max(1, largest(most, fits))
 
 
-def fit_cpu_replica(on: Deployment, profile: EngineProfile, speed: Speed) -> Replica:
+def fit_cpu_replica(on: ModelSetup, profile: EngineProfile, speed: Speed) -> ReplicaFit:
     """With no memory given: the least that carries the load on the fewest replicas."""
     roomy = fit_replica(on, profile, speed, 1 << 60)
     requests = min(roomy.holds, _CPU_IDLE_REQUESTS)

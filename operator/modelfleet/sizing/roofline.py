@@ -4,25 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from modelfleet.sizing.facts import ModelFacts
-from modelfleet.sizing.memory import Cache
+from modelfleet.hardware.cards import Speed
+from modelfleet.model.facts import ModelFacts
+from modelfleet.sizing.memory import KvLayout
 
 _BANDWIDTH_REACHED = 0.8
 _COMPUTE_REACHED = 0.55
 _STEP_SECONDS = 0.002
 _KEPT_PER_DOUBLING = 0.9  # Of each GPU's speed, as GPUs that share a layer wait for each other.
-
-
-@dataclass(frozen=True)
-class Speed:
-    """One device's peaks, as on its data sheet."""
-
-    bytes_per_second: float
-    flops: float
-
-    def shared_by(self, gpus: int) -> "Speed":
-        """Of GPUs that hold a model's layers between them, and so work in turn."""
-        return Speed(self.bytes_per_second / gpus, self.flops / gpus)
 
 
 def cpu_speed(cores: float, quantized: bool) -> Speed:
@@ -38,7 +27,7 @@ class Roofline:
     speed: Speed
     gpus: int
     weights_bytes: int
-    cache: Cache
+    cache: KvLayout
     prompt_tokens: int
     output_tokens: int
 

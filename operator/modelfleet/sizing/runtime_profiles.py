@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 
 from modelfleet.api.spec import Spec
-from modelfleet.sizing.facts import ModelFacts
-from modelfleet.sizing.memory import GIB, MIB, Cache, ceil_div
-from modelfleet.sizing.profiles import BUNDLED, VLLM, Deployment, EngineProfile, draft_refusal
+from modelfleet.api.units import GIB, MIB
+from modelfleet.model.facts import ModelFacts
+from modelfleet.sizing.memory import KvLayout, ceil_div
+from modelfleet.sizing.profiles import BUNDLED, VLLM, EngineProfile, ModelSetup, draft_refusal
 
 _GRAPH_SEQS = 256
 _LLAMACPP_SEQS = 256
@@ -31,14 +32,14 @@ class _GpuOnly(EngineProfile):
 
 
 class _Sglang(_GpuOnly):
-    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
         """No less than SGLang sets aside when it picks the static fraction itself."""
         own_mib = 512 + 1.5 * max(step_tokens, 2048) + 2 * min(seqs, _GRAPH_SEQS) + 128 * on.gpus
         return max(int(own_mib * MIB), super().overhead_bytes(on, seqs, step_tokens))
 
 
 class _TensorRt(_GpuOnly):
-    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
         """A guess: a PyTorch engine's, and a GiB for its kernels' workspaces."""
         return super().overhead_bytes(on, seqs, step_tokens) + GIB
 
@@ -62,7 +63,7 @@ class _Ggml(EngineProfile):
     def most_seqs(self, model: ModelFacts) -> int | None:
         return _LLAMACPP_SEQS
 
-    def weights_bytes(self, on: Deployment) -> int:
+    def weights_bytes(self, on: ModelSetup) -> int:
         def on_fullest(model: ModelFacts, name: str) -> float:
             bits = None if model.file_format else _bits_in_name(name)
             total = model.parameters.total * bits / 8 if bits else model.weights_bytes.total
@@ -75,14 +76,14 @@ class _Ggml(EngineProfile):
         drafts = on_fullest(draft, speculative.model or "") if draft and speculative else 0
         return int(on_fullest(on.model, on.spec.model) + drafts)
 
-    def kv_cache(self, on: Deployment) -> Cache:
+    def kv_cache(self, on: ModelSetup) -> KvLayout:
         def token_bytes(model: ModelFacts, layers: int) -> int:
             values = model.latent_size or 2 * model.kv_heads * model.head_dim
             element_bytes = _Q8_BYTES if on.spec.engine.kv_cache_dtype == "int8" else 2
             return int(values * element_bytes * layers * _share_of_layers(model, on.gpus))
 
         model, draft = on.model, on.model.draft
-        return Cache(
+        return KvLayout(
             self.page_tokens,
             token_bytes(model, model.full_layers) + (token_bytes(draft, draft.layers) if draft else 0),
             token_bytes(model, model.window_layers),
@@ -94,13 +95,13 @@ class _Ggml(EngineProfile):
     def tokens_in_flight(self, step_tokens: int) -> int:
         return 0
 
-    def scratch_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+    def scratch_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
         return seqs * self.kv_cache(on).sequence_bytes(step_tokens)
 
     def micro_batch_tokens(self, model: ModelFacts, step_tokens: int) -> int:
         return min(step_tokens, _MICRO_BATCH_TOKENS) if model.task == "generate" else step_tokens
 
-    def overhead_bytes(self, on: Deployment, seqs: int, step_tokens: int) -> int:
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
         total = self.process_bytes if not on.gpus else GIB // 2
         for model in (each for each in (on.model, on.model.draft) if each):
             tokens = self.micro_batch_tokens(model, step_tokens)

@@ -49,13 +49,3 @@ class Sizing:
     shape: PodShape
     mean_replicas: int
     """Replicas that the mean traffic needs; at least 1."""
-
-
-class Unplannable(Exception):
-    """No pod can serve this spec. The message names the cause and what to change."""
-
-    def __init__(self, reason: str, message: str, closest: Plan | None = None) -> None:
-        super().__init__(message)
-        self.reason = reason
-        self.message = message
-        self.closest = closest

@@ -8,7 +8,7 @@ import os
 import weakref
 
 from modelfleet_engine.backends.native import library
-from modelfleet_engine.backends.native.memory import Memory
+from modelfleet_engine.backends.native.memory import MappedMemory
 
 _libc = ctypes.CDLL(None)
 
@@ -24,4 +24,4 @@ def _guarded(memory, size_bytes):
 
 def pytest_configure():
     library.__file__ = os.path.join(os.environ["SANITIZED_KERNELS"], "library.py")
-    Memory.zeroed = Memory.streamed = _guarded
+    MappedMemory.zeroed = MappedMemory.streamed = _guarded

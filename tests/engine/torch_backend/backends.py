@@ -7,12 +7,12 @@ import torch
 
 from modelfleet_engine.backends.torch.backend import TorchBackend
 from modelfleet_engine.model.checkpoint import Checkpoint
-from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
 from modelfleet_engine.scheduling.request import Request, Sampling
 from modelfleet_engine.scheduling.step import Chunk
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec.config import parse_config
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 # Prefill and decoding, across the edges of a page and of a tile.
@@ -23,7 +23,7 @@ def open_torch(model, on=None, **flags):
     source = ModelSource(str(model))
     config = parse_config(source.read_json("config.json"))
     defaults = {"backend": "torch", "threads": 1, "kv_cache_memory_bytes": 1 << 24}
-    settings = Settings(model=str(model), **defaults | flags)
+    settings = EngineSettings(model=str(model), **defaults | flags)
     weights = locate_weights(Checkpoint(source), config.dimensions)
     return closing(TorchBackend(config, weights, settings, device=on))
 

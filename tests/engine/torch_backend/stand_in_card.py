@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from modelfleet_engine.backends.torch.devices import Memory, Processor
+from modelfleet_engine.backends.torch.devices import DeviceMemory, Processor
 from modelfleet_engine.backends.torch.kernels.launch import TritonOperations
 
 
@@ -32,7 +32,7 @@ class StandInCard(Processor, TorchDispatchMode):
         return record
 
     def memory(self):
-        return Memory(self.total_bytes - self.others_bytes - self.held_bytes, self.total_bytes)
+        return DeviceMemory(self.total_bytes - self.others_bytes - self.held_bytes, self.total_bytes)
 
     def release_cache(self):
         self.held_bytes = self.live_bytes

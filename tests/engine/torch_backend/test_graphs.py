@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from modelfleet_engine.backends.torch.batches import Layout, Limits, Packer, graph_buckets
+from modelfleet_engine.backends.torch.batches import BatchLimits, BatchPacker, Layout, graph_buckets
 from modelfleet_engine.backends.torch.devices import Processor
 from modelfleet_engine.backends.torch.plain import PlainOperations
 from modelfleet_engine.scheduling.request import Sampling
@@ -80,7 +80,7 @@ def test_buckets_reach_the_limit_with_little_padding(most):
 
 
 def test_padding_has_no_slot_and_no_tile_and_every_section_is_aligned():
-    packer = Packer(Limits(64, 8, 64, 10, 100), (2, 8), graph_buckets(8))
+    packer = BatchPacker(BatchLimits(64, 8, 64, 10, 100), (2, 8), graph_buckets(8))
     chunks = [Chunk((7, 8, 9), 15, (4, 2), Sampling(), draft_tokens=1), Chunk((5, 6), 0, (9,), Sampling())]
     step = packer.pack(chunks)
     values = torch.from_numpy(step.values)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from modelfleet.api.settings import Settings
 from modelfleet.runtimes.registry import RUNTIMES
-from modelfleet.settings import Settings
 from modelfleet_engine.cli import parse_settings
 from tests.manifests.test_pods import pod_of, spec_of
 from tests.models import LLAMA_70B, SMOLLM

@@ -17,7 +17,7 @@ from modelfleet_engine.backends.torch.devices import Processor
 from modelfleet_engine.backends.torch.operations import Batch, HeadNorms, LayerCache, PackedMatrix, Rotation
 from modelfleet_engine.scheduling.request import Sampling
 from modelfleet_engine.scheduling.step import Chunk
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tests.engine.torch_backend.compiling import compiling_for, resources
@@ -51,7 +51,7 @@ def test_a_kernel_matches_its_reference(interpreted, name):
 def compile_model(capability, config, **flags):
     """Starts one layer of a real shape, and checks that no later step needs another kernel."""
     card, chance = StandInCard(capability), random.Random(0)
-    settings = Settings(model="", max_num_seqs=24, max_num_batched_tokens=520, **flags)
+    settings = EngineSettings(model="", max_num_seqs=24, max_num_batched_tokens=520, **flags)
     model = random_model(config | {"num_hidden_layers": 1, "vocab_size": 1000})
     with compiling_for(capability) as kernels:
         runner = TorchBackend(*model, settings, device=card).runner

@@ -8,9 +8,9 @@ from modelfleet_engine.backends.torch.devices import Processor
 from modelfleet_engine.backends.torch.operations import PackedMatrix
 from modelfleet_engine.backends.torch.packing import rounded
 from modelfleet_engine.backends.torch.plain import expanded
-from modelfleet_engine.errors import StartupError
 from modelfleet_engine.scheduling.request import Sampling
 from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.spec.errors import StartupError
 from tests.engine.models import QUANTIZED_VARIANTS, VARIANTS, generate, save_variant
 from tests.engine.torch_backend.backends import (
     expected_at_ends,

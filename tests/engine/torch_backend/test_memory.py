@@ -8,21 +8,21 @@ import pytest
 import torch
 
 from benchmarks.gpu_check.random_model import LLAMA_8B, random_model
-from modelfleet_engine import gpu_footprint
 from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.backend import TorchBackend
-from modelfleet_engine.backends.torch.devices import Memory
+from modelfleet_engine.backends.torch.devices import DeviceMemory
 from modelfleet_engine.backends.torch.group import Group
 from modelfleet_engine.backends.torch.startup import room_for_cache, worst_step
 from modelfleet_engine.backends.torch.weights import Loader
-from modelfleet_engine.errors import StartupError
 from modelfleet_engine.model.checkpoint import Checkpoint
-from modelfleet_engine.model.config import parse_config
 from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
 from modelfleet_engine.scheduling.request import Sampling
 from modelfleet_engine.scheduling.step import Chunk
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec import gpu_footprint
+from modelfleet_engine.spec.config import parse_config
+from modelfleet_engine.spec.errors import StartupError
 from tests.engine.models import QUANTIZED_VARIANTS, TINY, save_variant
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
@@ -39,7 +39,7 @@ def skip_launch(*_, **__):
 
 @contextmanager
 def started(card, config, **flags):
-    settings = Settings(model="", backend="torch", device="cuda", **flags)
+    settings = EngineSettings(model="", backend="torch", device="cuda", **flags)
     with mock.patch("triton.runtime.jit.JITFunction.run", skip_launch), card:
         yield TorchBackend(*random_model(config), settings, device=card)
 
@@ -54,7 +54,9 @@ def queue(backend, card, chunks):
     ids=["alone", "the context has its part", "another process has half", "nothing left"],
 )
 def test_the_cache_gets_what_is_left_of_the_share(before, after, utilization, room):
-    left = room_for_cache(Memory(before * GIB, 80 * GIB), Memory(after * GIB, 80 * GIB), utilization)
+    left = room_for_cache(
+        DeviceMemory(before * GIB, 80 * GIB), DeviceMemory(after * GIB, 80 * GIB), utilization
+    )
     assert left == room * GIB - gpu_footprint.SPARE_BYTES
 
 

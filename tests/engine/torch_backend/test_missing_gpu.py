@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from modelfleet_engine.backends import choice
-from modelfleet_engine.backends.torch.devices import Card, require_cards
+from modelfleet_engine.backends.torch.devices import CudaDevice, require_cards
 from modelfleet_engine.cli import parse_settings
-from modelfleet_engine.errors import StartupError
+from modelfleet_engine.spec.errors import StartupError
 from tests.engine.servers import COMMAND
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
@@ -66,7 +66,7 @@ def test_a_card_computes_in_bfloat16_if_it_has_it(monkeypatch):
         properties = SimpleNamespace(name="card", major=major, minor=minor, multi_processor_count=40)
         monkeypatch.setattr(torch.cuda, "set_device", mock.Mock())
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-        return Card(0)
+        return CudaDevice(0)
 
     assert (card(7, 5).dtype, card(8, 0).dtype) == (torch.float16, torch.bfloat16)
     with pytest.raises(StartupError, match=r"compute capability 7\.0, and the bundled engine needs 7\.5"):

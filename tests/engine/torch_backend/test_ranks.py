@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from modelfleet_engine.errors import StartupError
+from modelfleet_engine.spec.errors import StartupError
 from tests.engine.models import SMOLLM, generate, save_variant
 from tests.engine.servers import serving, start_stream, wait_for
 from tests.engine.torch_backend.backends import expected_at_ends, logits_at_ends, mixed_requests, open_torch

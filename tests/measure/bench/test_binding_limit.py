@@ -3,9 +3,9 @@ import json
 import pytest
 
 from modelfleet.measure.bench.record import Objective, Setup
-from modelfleet.measure.bench.run import Target, run_bench
+from modelfleet.measure.bench.run import BenchTarget, run_bench
 from modelfleet.measure.bench.workload import Lengths, Workload
-from modelfleet.measure.endpoint import Endpoint
+from modelfleet.measure.endpoint import OpenAiEndpoint
 from modelfleet.measure.limit import binding_limit
 from modelfleet.measure.readings import PRESSURE_COUNTERS, reading_of, wanted_lines
 from tests.engine.servers import serving
@@ -57,7 +57,7 @@ async def test_each_limit_is_named_when_it_is_provoked_on_the_real_engine(engine
 
 
 async def test_a_record_that_the_engine_contradicts_says_so(engine):
-    target = Target(Endpoint(f"{engine.url}/v1", "test"), setup=Setup(max_num_seqs=16))
+    target = BenchTarget(OpenAiEndpoint(f"{engine.url}/v1", "test"), setup=Setup(max_num_seqs=16))
     workload = Workload(concurrency=1, requests=1, warmup=0, is_chat=False, output_tokens=Lengths(1, 1))
     record = await run_bench(target, workload, Objective())
     assert "The record says maxNumSeqs 16, but an engine runs with 8." in record.warnings

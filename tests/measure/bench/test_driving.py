@@ -11,7 +11,7 @@ import pytest
 
 from modelfleet.measure.bench.prompts import read_prompts
 from modelfleet.measure.bench.record import Objective
-from modelfleet.measure.bench.run import Target, run_bench
+from modelfleet.measure.bench.run import BenchTarget, run_bench
 from modelfleet.measure.bench.workload import Lengths, Workload
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.traces import TraceRequest
@@ -26,7 +26,7 @@ def is_probe(body):
 
 async def bench(answer, slo=None, **workload):
     async with fake_endpoint(answer) as endpoint:
-        return await run_bench(Target(endpoint), Workload(**SMALL | workload), slo or Objective())
+        return await run_bench(BenchTarget(endpoint), Workload(**SMALL | workload), slo or Objective())
 
 
 async def sent_by(**workload):

@@ -2,11 +2,17 @@ import random
 
 import pytest
 
-from modelfleet.measure.eval.comparison import Answer, compare, paired_interval, score_of, wilson_interval
+from modelfleet.measure.eval.comparison import (
+    GradedAnswer,
+    compare,
+    paired_interval,
+    score_of,
+    wilson_interval,
+)
 
 
 def scored(marks):
-    answers = [Answer(id=str(n), expected=["x"], right=bool(mark)) for n, mark in enumerate(marks)]
+    answers = [GradedAnswer(id=str(n), expected=["x"], right=bool(mark)) for n, mark in enumerate(marks)]
     return score_of("url", "m", answers)
 
 

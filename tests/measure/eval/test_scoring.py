@@ -3,15 +3,15 @@ import json
 import pytest
 from aiohttp import web
 
-from modelfleet.measure.endpoint import Endpoint
+from modelfleet.measure.endpoint import OpenAiEndpoint
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.eval.cases import parse_cases
-from modelfleet.measure.eval.scoring import Asking, score_endpoint
+from modelfleet.measure.eval.scoring import EvalOptions, score_endpoint
 from tests.measure.fake_endpoint import fake_endpoint, modelfleet, refusal
 
 TEXT = "prompt,expected\n" + "".join(f"{n},{n}\n" for n in range(8))
 CASES = parse_cases(TEXT)
-QUICK = Asking(retry_delays_seconds=(0, 0))
+QUICK = EvalOptions(retry_delays_seconds=(0, 0))
 
 
 async def test_a_passing_fault_is_retried_and_a_refused_case_counts_as_wrong():
@@ -87,11 +87,11 @@ async def test_the_command_compares_two_hosts_keeps_output_as_text_and_keeps_the
 
 @pytest.mark.parametrize("url", ["http://h:1", "http://h:1/v1/", " http://h:1/v1/chat/completions"])
 def test_a_url_is_taken_as_people_paste_it(url):
-    assert Endpoint.from_user(url, "m", None).url == "http://h:1/v1"
+    assert OpenAiEndpoint.from_user(url, "m", None).url == "http://h:1/v1"
 
 
 @pytest.mark.parametrize("url", ["h:8000", "http://h:port", "http://me:secret@h/v1"])
 def test_a_faulty_url_is_refused_and_not_repeated(url):
     with pytest.raises(MeasureError, match="the URL") as fault:
-        Endpoint.from_user(url, "m", None)
+        OpenAiEndpoint.from_user(url, "m", None)
     assert "secret" not in str(fault.value)

@@ -1,9 +1,9 @@
 import random
 
+from modelfleet.api.settings import Settings
 from modelfleet.measure.simulate.replay import PlannedService
 from modelfleet.measure.traces import TraceRequest
-from modelfleet.settings import Settings
-from modelfleet.sizing.config import facts_from_config
+from modelfleet.model.config import facts_from_config
 from tests.sizing.cases import LLAMA_8B, size, spec
 
 SLO = {"ttft": "2s", "tpot": "100ms"}

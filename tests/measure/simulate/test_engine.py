@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelfleet.measure.simulate.engine import Engine, Job
+from modelfleet.measure.simulate.engine import SimulatedEngine, SimulatedRequest
 from modelfleet_engine.scheduling.request import Request
-from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
+from modelfleet_engine.scheduling.scheduler import Scheduler, SchedulerLimits
 from modelfleet_engine.scheduling.step import Sampled
 
 # Whole numbers, so that sums in any order are equal.
@@ -32,8 +32,8 @@ def step_by_step(limits, sizes):
 
 
 def simulated(limits, sizes):
-    engine, due, jobs = Engine(limits, CLOCK), math.inf, [Job(*size) for size in sizes]
-    for job in [*jobs, Job(math.inf, 0, 0)]:
+    engine, due, jobs = SimulatedEngine(limits, CLOCK), math.inf, [SimulatedRequest(*size) for size in sizes]
+    for job in [*jobs, SimulatedRequest(math.inf, 0, 0)]:
         while due < job.arrival_seconds:
             engine.finish(due)
             due = engine.begin(due)
@@ -54,7 +54,7 @@ def test_every_request_is_timed_as_by_the_scheduler_alone(seed, seqs, kv_pages, 
     # Each arrival has a fraction of its own, so that none falls on the end of a step.
     arrivals = sorted(draw.randrange(20_000) + number / 128 for number in range(1, 81))
     sizes = [(at, draw.randint(1, 150), draw.choice([1, 2, draw.randint(3, 200)])) for at in arrivals]
-    limits = Limits(max_num_seqs=seqs, max_num_batched_tokens=48, kv_pages=kv_pages)
+    limits = SchedulerLimits(max_num_seqs=seqs, max_num_batched_tokens=48, kv_pages=kv_pages)
     expected, preemptions = step_by_step(limits, sizes)
     assert simulated(limits, sizes) == expected
     assert bool(preemptions) == preempts

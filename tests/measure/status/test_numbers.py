@@ -5,29 +5,31 @@ import json
 import pytest
 from prometheus_client import CollectorRegistry
 
+from modelfleet.api import kinds
 from modelfleet.api.identity import ServiceKey
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.cli.manifest import Service
+from modelfleet.cli.manifest import ServiceManifest
 from modelfleet.cli.plan import size
-from modelfleet.controller import kinds
-from modelfleet.controller.cache import Cache
-from modelfleet.controller.holdings import Holdings
+from modelfleet.controller.cache import ObjectCache
 from modelfleet.controller.metrics import ServiceMetrics
+from modelfleet.decide.holdings import Holdings
 from modelfleet.manifests.children import render_children
-from modelfleet.measure.cluster import Live
+from modelfleet.measure.cluster import LiveService
 from modelfleet.measure.readings import reading_of
 from modelfleet.measure.status.from_prometheus import sort_results
 from modelfleet.measure.status.inventory import Inventory
 from modelfleet.measure.status.numbers import Observed, numbers_of
-from modelfleet.settings import Settings
-from modelfleet.sizing.config import facts_from_config
+from modelfleet.model.config import facts_from_config
 from tests.measure.fake_endpoint import modelfleet
 from tests.measure.records import planned
 from tests.models import LLAMA_8B
 
 KEY = ServiceKey("team", "chat")
 META = {"namespace": "team", "name": "chat"}
-CHAT = Live({"metadata": META, "spec": {}, "status": {"readyReplicas": 2, "plan": planned().to_json()}})
+CHAT = LiveService(
+    {"metadata": META, "spec": {}, "status": {"readyReplicas": 2, "plan": planned().to_json()}}
+)
 TWO_PODS = Holdings(pods=2, gpus=2, cost_per_hour=7.2)
 
 
@@ -148,8 +150,8 @@ def test_prometheus_series_find_their_service_by_label_or_pod_and_count_once():
 @pytest.mark.parametrize(("prices", "cost"), [({"l40s": 1.5}, 6), ({"H100": 5}, None)])
 def test_the_operator_prices_the_pods_that_hold_gpus_at_todays_prices(prices, cost):
     given = {"model": "a/b", "hardware": {"gpus": ["L40S"], "gpusPerReplica": 2}, "slo": {"tpot": "60ms"}}
-    spec, facts, cache = Spec.model_validate(given), facts_from_config(LLAMA_8B), Cache()
-    sizing = size(Service("chat", "team", spec), facts, Settings())
+    spec, facts, cache = Spec.model_validate(given), facts_from_config(LLAMA_8B), ObjectCache()
+    sizing = size(ServiceManifest("chat", "team", spec), facts, Settings())
     revision, deployment, *_ = render_children("chat", "team", spec, facts, sizing, Settings())
 
     def put(kind, item, **meta):

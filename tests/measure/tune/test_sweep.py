@@ -9,7 +9,7 @@ from modelfleet.api.spec import Spec
 from modelfleet.measure.bench.record import Objective
 from modelfleet.measure.bench.workload import Workload
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.tune.knee import Limits, Trial, Tuning, find_knee
+from modelfleet.measure.tune.knee import EngineLimits, Tuning, TuningTrial, find_knee
 from modelfleet.measure.tune.report import html_report
 from modelfleet.measure.tune.sweep import conclude, loads_around, peak_of_one_replica, sweep, values_around
 from modelfleet.sizing.demand import read_demand
@@ -19,7 +19,7 @@ SLO = Objective(ttft_seconds=1, tpot_seconds=0.05)
 
 
 def limits(sequences, tokens=256):
-    return Limits(max_num_seqs=sequences, max_num_batched_tokens=tokens)
+    return EngineLimits(max_num_seqs=sequences, max_num_batched_tokens=tokens)
 
 
 def run(rate, within=1, tpot=0.02):
@@ -31,7 +31,9 @@ def run(rate, within=1, tpot=0.02):
 
 
 def trial(setting, target, saturating, low=None):
-    return Trial(limits=setting, runs={"low": low or run(25), "target": target, "saturating": saturating})
+    return TuningTrial(
+        limits=setting, runs={"low": low or run(25), "target": target, "saturating": saturating}
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ async def swept(outcome):
 async def test_one_limit_moves_at_a_time_and_a_setting_that_fails_does_not_end_the_sweep():
     def outcome(setting):
         if setting.max_num_seqs == 32:
-            return Trial(limits=setting, error="<script>no memory</script>")
+            return TuningTrial(limits=setting, error="<script>no memory</script>")
         rate = 10 * setting.max_num_seqs + min(setting.max_num_batched_tokens, 512) / 8
         return trial(setting, run(rate), run(rate, 0))
 
@@ -104,7 +106,7 @@ async def test_when_nothing_meets_the_slo_it_says_so_and_gives_no_patch(low, adv
 
 async def test_a_copy_that_fails_at_the_current_settings_ends_the_sweep():
     with pytest.raises(MeasureError, match="own settings: no free GPU"):
-        await swept(lambda setting: Trial(limits=setting, error="no free GPU"))
+        await swept(lambda setting: TuningTrial(limits=setting, error="no free GPU"))
 
 
 def test_the_target_is_one_replicas_share_of_the_peak():

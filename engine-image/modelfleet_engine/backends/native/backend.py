@@ -7,17 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from modelfleet_engine import footprint
 from modelfleet_engine.backends.native import library
 from modelfleet_engine.backends.native.cores import usable_cores
-from modelfleet_engine.backends.native.memory import Memory
-from modelfleet_engine.backends.native.weights import Packer
-from modelfleet_engine.errors import StartupError
-from modelfleet_engine.model.config import ModelConfig
+from modelfleet_engine.backends.native.memory import MappedMemory
+from modelfleet_engine.backends.native.weights import WeightPacker
 from modelfleet_engine.model.decoder import DecoderWeights, Linear
 from modelfleet_engine.model.sampling import sample_chunks
 from modelfleet_engine.scheduling.step import Chunk, Sampled
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec import footprint
+from modelfleet_engine.spec.config import ModelConfig
+from modelfleet_engine.spec.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,12 @@ _KV_FORMATS = {"float32": "F32", "float16": "F16", "int8": "int8", "fp8": "fp8"}
 
 class NativeBackend:
     def __init__(
-        self, config: ModelConfig, weights: DecoderWeights, settings: Settings, *, isa: str | None = None
+        self,
+        config: ModelConfig,
+        weights: DecoderWeights,
+        settings: EngineSettings,
+        *,
+        isa: str | None = None,
     ) -> None:
         sizes, stored = config.dimensions, config.dimensions.checkpoint_quantization
         if stored and settings.quantization:
@@ -41,7 +46,7 @@ class NativeBackend:
         kv_tokens = _kv_tokens(settings, token_bytes)
         self.kv_pages = kv_tokens // footprint.PAGE_TOKENS
         self._logits = np.zeros((settings.max_logit_rows, sizes.vocab_size), np.float32)
-        self._memory = Memory()
+        self._memory = MappedMemory()
         self._model = library.Model(
             layer_count=sizes.layers,
             heads=sizes.heads,
@@ -56,7 +61,7 @@ class NativeBackend:
             logits=self._logits.ctypes.data,
         )
         isa, threads = library.choose_isa(isa), settings.threads or usable_cores()
-        packer = Packer(self._memory, library.supported_isas()[isa])
+        packer = WeightPacker(self._memory, library.supported_isas()[isa])
         self._lay_out(packer, config, weights, settings.quantization)
         self.weights_bytes = self._memory.size_bytes
         self._model.inverse_frequencies = self._memory.keep(np.array(config.inverse_frequencies, np.float32))
@@ -90,13 +95,13 @@ class NativeBackend:
             library.stop_runtime(self._runtime)
 
     def _lay_out(
-        self, packer: Packer, config: ModelConfig, weights: DecoderWeights, quantization: str | None
+        self, packer: WeightPacker, config: ModelConfig, weights: DecoderWeights, quantization: str | None
     ) -> None:
         layers = [
             packer.layer(layer, quantization, window)
             for layer, window in zip(weights.layers, config.sliding_windows, strict=True)
         ]
-        self._model.layers = (library.Layer * len(layers))(*layers)
+        self._model.layers = (library.NativeLayer * len(layers))(*layers)
         self._model.final_norm = packer.vector(weights.final_norm)
         quantization = footprint.embedding_quantization(quantization)
         embedding = packer.projection(Linear(weights.embedding), quantization=quantization)
@@ -106,7 +111,7 @@ class NativeBackend:
         )
 
 
-def _kv_tokens(settings: Settings, token_bytes: int) -> int:
+def _kv_tokens(settings: EngineSettings, token_bytes: int) -> int:
     if settings.kv_pages:
         return settings.kv_pages * footprint.PAGE_TOKENS
     if draft := settings.draft_dimensions:

@@ -7,7 +7,7 @@ import os
 from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_void_p
 from pathlib import Path
 
-from modelfleet_engine.errors import StartupError
+from modelfleet_engine.spec.errors import StartupError
 
 FORMATS = {"F32": 0, "F16": 1, "BF16": 2, "fp8": 3, "int8": 4, "int4": 5, "affine8": 6}
 ISA_VARIABLE = "MODELFLEET_CPU_KERNELS"
@@ -21,18 +21,18 @@ class Matrix(Structure):
     _fields_ = (*_fields(c_void_p, "data bias"), *_fields(c_int32, "format rows columns group_blocks"))
 
 
-class Projection(Structure):
+class NativeProjection(Structure):
     _fields_ = (*_fields(Matrix * 3, "parts"), *_fields(c_void_p, "order"), *_fields(c_int32, "count"))
 
 
-class Runtime(Structure):
+class NativeRuntime(Structure):
     _fields_ = _fields(c_void_p, "isa pool")
 
 
-class Layer(Structure):
+class NativeLayer(Structure):
     _fields_ = (
         *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
-        *_fields(Projection, "qkv attention_output gate_up down"),
+        *_fields(NativeProjection, "qkv attention_output gate_up down"),
         *_fields(c_int32, "window"),
     )
 
@@ -42,9 +42,9 @@ class Model(Structure):
         *_fields(c_int32, "layer_count heads kv_heads head_dim kv_format page_count max_tokens max_outputs"),
         *_fields(c_float, "norm_epsilon rope_scale"),
         *_fields(c_void_p, "inverse_frequencies final_norm"),
-        *_fields(POINTER(Layer), "layers"),
+        *_fields(POINTER(NativeLayer), "layers"),
         *_fields(Matrix, "embedding"),
-        *_fields(Projection, "head"),
+        *_fields(NativeProjection, "head"),
         *_fields(c_void_p, "cache logits residual rotations qkv plain inputs inner runs"),
     )
 
@@ -59,8 +59,11 @@ def kernels() -> ctypes.CDLL:
         "mf_pack": (None, [c_void_p, POINTER(Matrix), c_int, c_int, c_void_p, c_int]),
         "mf_pack_codes": (None, [POINTER(Matrix), c_int, c_int, c_void_p, c_void_p, c_void_p]),
         "mf_unpack_row": (None, [POINTER(Matrix), c_int, c_void_p]),
-        "mf_project": (None, [POINTER(Runtime), POINTER(Projection), c_void_p, c_int, c_void_p, c_void_p]),
-        "mf_forward": (c_int, [POINTER(Runtime), POINTER(Model), c_void_p, c_int]),
+        "mf_project": (
+            None,
+            [POINTER(NativeRuntime), POINTER(NativeProjection), c_void_p, c_int, c_void_p, c_void_p],
+        ),
+        "mf_forward": (c_int, [POINTER(NativeRuntime), POINTER(Model), c_void_p, c_int]),
     }
     try:
         library = ctypes.CDLL(str(Path(__file__).with_name("libkernels.so")))
@@ -90,14 +93,14 @@ def choose_isa(name: str | None = None) -> str:
     return name
 
 
-def start_runtime(threads: int, isa: str | None = None) -> Runtime:
+def start_runtime(threads: int, isa: str | None = None) -> NativeRuntime:
     address = supported_isas()[choose_isa(isa)]
     pool = kernels().mf_pool_start(threads)
     if not pool:
         raise StartupError(f"Can't start {threads} threads. Lower --threads.")
-    return Runtime(address, pool)
+    return NativeRuntime(address, pool)
 
 
-def stop_runtime(runtime: Runtime) -> None:
+def stop_runtime(runtime: NativeRuntime) -> None:
     kernels().mf_pool_stop(runtime.pool)
     runtime.pool = None

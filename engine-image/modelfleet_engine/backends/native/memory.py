@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modelfleet_engine.errors import StartupError
+from modelfleet_engine.spec.errors import StartupError
 
 _HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 256 << 20
 
 
-class Memory:
+class MappedMemory:
     def __init__(self) -> None:
         self.size_bytes = 0
         self._owners: list[object] = []

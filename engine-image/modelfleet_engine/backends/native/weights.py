@@ -7,24 +7,24 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from modelfleet_engine import footprint
-from modelfleet_engine.backends.native.library import FORMATS, Layer, Matrix, Projection, kernels
-from modelfleet_engine.backends.native.memory import Memory
-from modelfleet_engine.errors import UnsupportedModelError
-from modelfleet_engine.footprint import BLOCK_COLUMNS, PANEL_ROWS
+from modelfleet_engine.backends.native.library import FORMATS, Matrix, NativeLayer, NativeProjection, kernels
+from modelfleet_engine.backends.native.memory import MappedMemory
 from modelfleet_engine.model.checkpoint import StoredTensor
 from modelfleet_engine.model.decoder import LayerWeights, Linear
 from modelfleet_engine.model.quantized import QuantizedMatrix
+from modelfleet_engine.spec import footprint
+from modelfleet_engine.spec.errors import UnsupportedModelError
+from modelfleet_engine.spec.footprint import BLOCK_COLUMNS, PANEL_ROWS
 
 _SLICE_BYTES = 1 << 19
 # Each holds a slice of floats, or a whole quantised matrix, and the planned memory allows for this many.
 _MAX_THREADS = 4
 
 
-class Packer:
+class WeightPacker:
     """Its methods lay weights out, in the order of the calls. `fill` then reads them all."""
 
-    def __init__(self, memory: Memory, isa: int) -> None:
+    def __init__(self, memory: MappedMemory, isa: int) -> None:
         self._memory = memory
         self._isa = isa
         self._jobs: list[Callable[[], None]] = []
@@ -35,8 +35,8 @@ class Packer:
                 pass
         self._jobs.clear()
 
-    def layer(self, weights: LayerWeights, quantization: str | None, window: int | None) -> Layer:
-        return Layer(
+    def layer(self, weights: LayerWeights, quantization: str | None, window: int | None) -> NativeLayer:
+        return NativeLayer(
             attention_norm=self.vector(weights.attention_norm),
             mlp_norm=self.vector(weights.mlp_norm),
             query_norm=self.vector(weights.query_norm),
@@ -51,7 +51,7 @@ class Packer:
     def vector(self, tensor: StoredTensor | None) -> int | None:
         return self._memory.keep(tensor.read_float32()) if tensor else None
 
-    def projection(self, *parts: Linear, quantization: str | None) -> Projection:
+    def projection(self, *parts: Linear, quantization: str | None) -> NativeProjection:
         orders = [_column_order(part.weight) for part in parts]
         order = orders[0]
         matrices = [
@@ -68,7 +68,9 @@ class Packer:
             raise UnsupportedModelError("a layer whose q, k and v, or gate and up, are quantised differently")
         for matrix, part in zip(matrices, parts, strict=True):
             matrix.bias = self.vector(part.bias)
-        return Projection(tuple(matrices), None if order is None else self._memory.keep(order), len(parts))
+        return NativeProjection(
+            tuple(matrices), None if order is None else self._memory.keep(order), len(parts)
+        )
 
     def _from_floats(self, tensor: StoredTensor, quantization: str | None) -> Matrix:
         rows, columns = tensor.shape

@@ -7,17 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from modelfleet_engine import gpu_footprint
 from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.devices import Device, open_device
 from modelfleet_engine.backends.torch.group import Group
 from modelfleet_engine.backends.torch.ranks import Workers
 from modelfleet_engine.backends.torch.startup import start_rank
-from modelfleet_engine.errors import StartupError
-from modelfleet_engine.model.config import ModelConfig
 from modelfleet_engine.model.decoder import DecoderWeights
 from modelfleet_engine.scheduling.step import Chunk, Sampled
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec import gpu_footprint
+from modelfleet_engine.spec.config import ModelConfig
+from modelfleet_engine.spec.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class TorchBackend:
         self,
         config: ModelConfig,
         weights: DecoderWeights,
-        settings: Settings,
+        settings: EngineSettings,
         *,
         device: Device | None = None,
     ) -> None:

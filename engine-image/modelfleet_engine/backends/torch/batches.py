@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from modelfleet_engine.backends.torch.operations import Batch
-from modelfleet_engine.footprint import PAGE_TOKENS
-from modelfleet_engine.gpu_footprint import MAX_GRAPH_TOKENS
 from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
+from modelfleet_engine.spec.gpu_footprint import MAX_GRAPH_TOKENS
 
 SHORT_CHUNK_TOKENS = 16
 """A decoded token with its guesses, or the end of a prompt."""
@@ -70,7 +70,7 @@ class PackedStep(NamedTuple):
         return inputs[start : start + self.logit_rows]
 
 
-class Limits(NamedTuple):
+class BatchLimits(NamedTuple):
     step_tokens: int
     logit_rows: int
     step_pages: int
@@ -83,8 +83,8 @@ class Limits(NamedTuple):
         return int(Layout.of_bucket(self.step_tokens).sections()[-1].start) + self.step_pages
 
 
-class Packer:
-    def __init__(self, limits: Limits, tile_tokens: tuple[int, int], buckets: Sequence[int]) -> None:
+class BatchPacker:
+    def __init__(self, limits: BatchLimits, tile_tokens: tuple[int, int], buckets: Sequence[int]) -> None:
         self._limits = limits
         self._tile_tokens = tile_tokens
         self._buckets = buckets

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from modelfleet_engine import gpu_footprint
 from modelfleet_engine.backends.torch.devices import Device
 from modelfleet_engine.backends.torch.group import Group
 from modelfleet_engine.backends.torch.operations import Batch, LayerCache, Rotation
-from modelfleet_engine.backends.torch.weights import Layer, Part, Projection, Weights
-from modelfleet_engine.footprint import PAGE_TOKENS
-from modelfleet_engine.model.config import ModelConfig
+from modelfleet_engine.backends.torch.weights import Part, TorchLayer, TorchProjection, Weights
+from modelfleet_engine.spec import gpu_footprint
+from modelfleet_engine.spec.config import ModelConfig
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 _NO_WINDOW = 1 << 30
 _KV_DTYPES = {
@@ -76,14 +76,20 @@ class Decoder:
         return self.group.summed(table.index_select(0, rows).masked_fill_((rows != own)[:, None], 0))
 
     def _attention(
-        self, inputs: Tensor, layer: Layer, rotation: Rotation, cache: LayerCache, batch: Batch, window: int
+        self,
+        inputs: Tensor,
+        layer: TorchLayer,
+        rotation: Rotation,
+        cache: LayerCache,
+        batch: Batch,
+        window: int,
     ) -> Tensor:
         qkv = self._project(inputs, layer.qkv)
         heads = self._operations.rotate_and_store(qkv, rotation, layer.head_norms, batch.slots, cache)
         self._operations.attend(heads, cache, batch, window)
         return self._project(heads.flatten(1), layer.attention_output)
 
-    def _project(self, inputs: Tensor, projection: Projection) -> Tensor:
+    def _project(self, inputs: Tensor, projection: TorchProjection) -> Tensor:
         outputs = [self._multiply(inputs, part, projection.is_split_by_columns) for part in projection.parts]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
         if projection.bias is not None:

@@ -10,14 +10,14 @@ from torch import Tensor
 from modelfleet_engine.backends.native.cores import usable_cores
 from modelfleet_engine.backends.torch.operations import Operations
 from modelfleet_engine.backends.torch.plain import PlainOperations
-from modelfleet_engine.errors import StartupError
-from modelfleet_engine.gpu_footprint import MIN_COMPUTE_CAPABILITY
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec.errors import StartupError
+from modelfleet_engine.spec.gpu_footprint import MIN_COMPUTE_CAPABILITY
 
 Work = Callable[[], None]
 
 
-class Memory(NamedTuple):
+class DeviceMemory(NamedTuple):
     free_bytes: int
     total_bytes: int
 
@@ -34,7 +34,7 @@ class Device(Protocol):
     def recorder(self) -> Callable[[Work], Work]:
         """Turns work into a replay of it on the same tensors. One recorder's replays share their memory."""
 
-    def memory(self) -> Memory | None:
+    def memory(self) -> DeviceMemory | None:
         """Once queued work is done. None where memory is not measured."""
 
     def release_cache(self) -> None:
@@ -60,14 +60,14 @@ class Processor:
     def recorder(self) -> Callable[[Work], Work]:
         return lambda work: work
 
-    def memory(self) -> Memory | None:
+    def memory(self) -> DeviceMemory | None:
         return None
 
     def release_cache(self) -> None:
         pass
 
 
-class Card:
+class CudaDevice:
     def __init__(self, index: int) -> None:
         from modelfleet_engine.backends.torch.kernels.launch import TritonOperations
 
@@ -105,18 +105,18 @@ class Card:
 
         return record
 
-    def memory(self) -> Memory | None:
+    def memory(self) -> DeviceMemory | None:
         torch.cuda.synchronize()
-        return Memory(*torch.cuda.mem_get_info())
+        return DeviceMemory(*torch.cuda.mem_get_info())
 
     def release_cache(self) -> None:
         torch.cuda.empty_cache()
 
 
-def open_device(settings: Settings, rank: int) -> Device:
+def open_device(settings: EngineSettings, rank: int) -> Device:
     if settings.device == "cuda":
         torch.set_num_threads(settings.threads or 1)
-        return Card(rank)
+        return CudaDevice(rank)
     torch.set_num_threads(max(1, (settings.threads or usable_cores()) // settings.tensor_parallel_size))
     return Processor()
 

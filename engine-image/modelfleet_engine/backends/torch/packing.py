@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from modelfleet_engine.footprint import BLOCK_COLUMNS
-from modelfleet_engine.gpu_footprint import PACKED_COLUMNS, packed_layout
+from modelfleet_engine.spec.footprint import BLOCK_COLUMNS
+from modelfleet_engine.spec.gpu_footprint import PACKED_COLUMNS, packed_layout
 
 Kind = Literal["int4", "int8", "fp8"]
 

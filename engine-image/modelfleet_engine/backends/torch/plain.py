@@ -11,8 +11,8 @@ from modelfleet_engine.backends.torch.operations import (
     PackedMatrix,
     Rotation,
 )
-from modelfleet_engine.footprint import PAGE_TOKENS
-from modelfleet_engine.gpu_footprint import PACKED_COLUMNS
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
+from modelfleet_engine.spec.gpu_footprint import PACKED_COLUMNS
 
 
 class PlainOperations:

@@ -9,9 +9,9 @@ import sys
 import tempfile
 import threading
 
-from modelfleet_engine.model.config import ModelConfig
 from modelfleet_engine.model.decoder import DecoderWeights
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _EXIT_SECONDS = 10
 class Workers:
     """If one dies, this process exits at once, since it may be stuck in a collective for good."""
 
-    def __init__(self, config: ModelConfig, weights: DecoderWeights, settings: Settings) -> None:
+    def __init__(self, config: ModelConfig, weights: DecoderWeights, settings: EngineSettings) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="modelfleet-ranks-")
         self.meeting_file = os.path.join(self._folder.name, "store")
         self._is_stopping = False

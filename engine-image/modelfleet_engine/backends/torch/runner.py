@@ -5,19 +5,27 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from modelfleet_engine import gpu_footprint
-from modelfleet_engine.backends.torch.batches import Layout, Limits, PackedStep, Packer, graph_buckets
+from modelfleet_engine.backends.torch.batches import (
+    BatchLimits,
+    BatchPacker,
+    Layout,
+    PackedStep,
+    graph_buckets,
+)
 from modelfleet_engine.backends.torch.decoder import Decoder
 from modelfleet_engine.backends.torch.devices import Work
 from modelfleet_engine.scheduling.pages import pages_for
 from modelfleet_engine.scheduling.step import Chunk
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec import gpu_footprint
 
 
 class Runner:
     """Owns the KV cache, and the buffers whose addresses the graphs hold."""
 
-    def __init__(self, decoder: Decoder, settings: Settings, kv_pages: int, kv_cache_dtype: str) -> None:
+    def __init__(
+        self, decoder: Decoder, settings: EngineSettings, kv_pages: int, kv_cache_dtype: str
+    ) -> None:
         self.decoder = decoder
         self.kv_pages = kv_pages
         self.kv_cache_dtype = kv_cache_dtype
@@ -25,7 +33,7 @@ class Runner:
         device, sizes = decoder.device, decoder.config.dimensions
         longest = settings.max_model_len or decoder.config.max_position_embeddings
         step_tokens = settings.max_num_batched_tokens
-        self.limits = Limits(
+        self.limits = BatchLimits(
             step_tokens=step_tokens,
             logit_rows=min(settings.max_logit_rows, step_tokens),
             step_pages=settings.max_num_seqs * (pages_for(longest) + 1) + 2 * step_tokens,
@@ -35,7 +43,7 @@ class Runner:
         self.buckets = () if settings.enforce_eager else graph_buckets(self.limits.logit_rows)
         shard = gpu_footprint.shard(sizes, decoder.group.size)
         tile_tokens = device.operations.tile_tokens(shard.heads // shard.kv_heads, shard.head_dim)
-        self.pack = Packer(self.limits, tile_tokens, self.buckets).pack
+        self.pack = BatchPacker(self.limits, tile_tokens, self.buckets).pack
         self._inputs = torch.zeros(self.limits.input_values, dtype=torch.int32, device=device.place)
         hidden_shape = (max(self.buckets, default=0), sizes.hidden_size)
         self._hidden = torch.zeros(hidden_shape, dtype=device.dtype, device=device.place)

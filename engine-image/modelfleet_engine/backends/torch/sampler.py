@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from modelfleet_engine.backends.torch.devices import Device, upload
-from modelfleet_engine.gpu_footprint import SAMPLED_ROWS
 from modelfleet_engine.model.sampling import GREEDY_BELOW, uniform_draw
 from modelfleet_engine.scheduling.request import Sampling
 from modelfleet_engine.scheduling.step import Chunk, Logprobs, Sampled
+from modelfleet_engine.spec.gpu_footprint import SAMPLED_ROWS
 
 _BLOCK_TOKENS = 256
 _NO_TOKEN = -1

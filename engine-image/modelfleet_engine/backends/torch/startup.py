@@ -5,21 +5,21 @@ from collections.abc import Iterator
 
 import torch
 
-from modelfleet_engine import footprint, gpu_footprint
 from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.batches import SHORT_CHUNK_TOKENS, graph_buckets
 from modelfleet_engine.backends.torch.decoder import Decoder
-from modelfleet_engine.backends.torch.devices import Device, Memory
+from modelfleet_engine.backends.torch.devices import Device, DeviceMemory
 from modelfleet_engine.backends.torch.group import Group
 from modelfleet_engine.backends.torch.runner import Runner
 from modelfleet_engine.backends.torch.weights import Loader
-from modelfleet_engine.errors import StartupError
-from modelfleet_engine.model.config import ModelConfig
 from modelfleet_engine.model.decoder import DecoderWeights
 from modelfleet_engine.scheduling.pages import pages_for
 from modelfleet_engine.scheduling.request import Sampling
-from modelfleet_engine.scheduling.step import Chunk, History
-from modelfleet_engine.settings import Settings
+from modelfleet_engine.scheduling.step import Chunk, TokenHistory
+from modelfleet_engine.settings import EngineSettings
+from modelfleet_engine.spec import footprint, gpu_footprint
+from modelfleet_engine.spec.config import ModelConfig
+from modelfleet_engine.spec.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _SMALLER = (
 
 
 def start_rank(
-    config: ModelConfig, stored: DecoderWeights, settings: Settings, device: Device, group: Group
+    config: ModelConfig, stored: DecoderWeights, settings: EngineSettings, device: Device, group: Group
 ) -> Runner:
     """Every rank must call this, as they run its steps together."""
     try:
@@ -55,14 +55,14 @@ def start_rank(
     return runner
 
 
-def room_for_cache(before: Memory, after: Memory, utilization: float) -> int:
+def room_for_cache(before: DeviceMemory, after: DeviceMemory, utilization: float) -> int:
     """The engine's share of the card less what it has taken, within what other processes leave free."""
     taken_bytes = before.free_bytes - after.free_bytes
     allowed_bytes = int(utilization * after.total_bytes) - taken_bytes
     return min(allowed_bytes, after.free_bytes) - gpu_footprint.SPARE_BYTES
 
 
-def _kv_cache_dtype(model: footprint.Dimensions, settings: Settings, device: Device) -> str:
+def _kv_cache_dtype(model: footprint.Dimensions, settings: EngineSettings, device: Device) -> str:
     if settings.kv_cache_dtype in ("int8", "fp8"):
         return "int8"  # With a scale for each head of each token, it is as small as FP8 and more exact.
     if device.dtype == torch.float32:
@@ -72,7 +72,9 @@ def _kv_cache_dtype(model: footprint.Dimensions, settings: Settings, device: Dev
     return own if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
 
 
-def _measured_room(decoder: Decoder, settings: Settings, kv_cache_dtype: str, before: Memory) -> int:
+def _measured_room(
+    decoder: Decoder, settings: EngineSettings, kv_cache_dtype: str, before: DeviceMemory
+) -> int:
     """Rehearses on a cache of one page. No step's memory depends on the length of its contexts."""
     device = decoder.device
     runner = Runner(decoder, settings, 1, kv_cache_dtype)
@@ -98,7 +100,7 @@ def worst_step(runner: Runner) -> list[Chunk]:
     everything = b"\xff" * -(-limits.vocab_size // 8)
     lengths = [1] * (limits.logit_rows - 1) + [limits.step_tokens - limits.logit_rows + 1]
     return [
-        _prompt(tokens)._replace(sampling=_COSTLIEST, history=History((0, 0), 1), allowed=everything)
+        _prompt(tokens)._replace(sampling=_COSTLIEST, history=TokenHistory((0, 0), 1), allowed=everything)
         for tokens in lengths
     ]
 
@@ -115,7 +117,7 @@ def _prompt(tokens: int) -> Chunk:
     return Chunk((0,) * tokens, 0, (0,) * pages_for(tokens), None)
 
 
-def _kv_pages(decoder: Decoder, settings: Settings, kv_cache_dtype: str, room_bytes: int | None) -> int:
+def _kv_pages(decoder: Decoder, settings: EngineSettings, kv_cache_dtype: str, room_bytes: int | None) -> int:
     """The same on every rank. `room_bytes` is None on the CPU."""
     group = decoder.group
     token_bytes = gpu_footprint.kv_bytes_per_token(decoder.config.dimensions, group.size, kv_cache_dtype)

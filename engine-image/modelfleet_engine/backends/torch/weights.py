@@ -14,16 +14,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from modelfleet_engine import gpu_footprint
 from modelfleet_engine.backends.torch.devices import Device
 from modelfleet_engine.backends.torch.group import Group
 from modelfleet_engine.backends.torch.operations import HeadNorms, PackedMatrix
 from modelfleet_engine.backends.torch.packing import Kind, PackedRows, packed, rounded
-from modelfleet_engine.footprint import BLOCK_COLUMNS
 from modelfleet_engine.model.checkpoint import StoredTensor
-from modelfleet_engine.model.config import ModelConfig
 from modelfleet_engine.model.decoder import DecoderWeights, LayerWeights, Linear
 from modelfleet_engine.model.quantized import QuantizedMatrix
+from modelfleet_engine.spec import gpu_footprint
+from modelfleet_engine.spec.config import ModelConfig
+from modelfleet_engine.spec.footprint import BLOCK_COLUMNS
 
 _SLICE_WEIGHTS = 1 << 22
 
@@ -34,7 +34,7 @@ class Part(NamedTuple):
     """For a checkpoint that groups its columns out of order: which of all the ranks' inputs each takes."""
 
 
-class Projection(NamedTuple):
+class TorchProjection(NamedTuple):
     parts: tuple[Part, ...]
     """Their outputs lie side by side. There are several only if the checkpoint stores them unalike."""
     bias: Tensor | None
@@ -42,20 +42,20 @@ class Projection(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
+class TorchLayer:
     attention_norm: Tensor
-    qkv: Projection
+    qkv: TorchProjection
     head_norms: HeadNorms | None
-    attention_output: Projection
+    attention_output: TorchProjection
     mlp_norm: Tensor
-    gate_up: Projection
-    down: Projection
+    gate_up: TorchProjection
+    down: TorchProjection
 
 
 @dataclass(frozen=True, kw_only=True)
 class Weights:
     embedding: Tensor
-    layers: tuple[Layer, ...]
+    layers: tuple[TorchLayer, ...]
     final_norm: Tensor
     head: Tensor
 
@@ -82,7 +82,7 @@ class Loader:
             final_norm=self._vector(stored.final_norm),
         )
 
-    def _layer(self, layer: LayerWeights) -> Layer:
+    def _layer(self, layer: LayerWeights) -> TorchLayer:
         shard = self._shard
         heads, inner = self._own(shard.heads * shard.head_dim), self._own(shard.intermediate_size)
         first_kv_head = self._group.rank * self._config.dimensions.kv_heads // self._group.size
@@ -92,7 +92,7 @@ class Loader:
         if layer.query_norm and layer.key_norm:
             gains = self._vector(layer.query_norm), self._vector(layer.key_norm)
             head_norms = HeadNorms(*gains, self._config.norm_epsilon)
-        return Layer(
+        return TorchLayer(
             attention_norm=self._vector(layer.attention_norm),
             qkv=self._projection([_Rows(layer.query, heads), _Rows(layer.key, kv), _Rows(layer.value, kv)]),
             head_norms=head_norms,
@@ -105,7 +105,7 @@ class Loader:
     def _own(self, share: int) -> range:
         return range(self._group.rank * share, (self._group.rank + 1) * share)
 
-    def _projection(self, blocks: Sequence[_Rows], own_columns: range | None = None) -> Projection:
+    def _projection(self, blocks: Sequence[_Rows], own_columns: range | None = None) -> TorchProjection:
         columns = own_columns or range(self._shard.hidden_size)
         alike = groupby(blocks, lambda block: _storage(block.of.weight))
         parts = tuple(self._part(list(run), columns) for _, run in alike)
@@ -113,7 +113,7 @@ class Loader:
         bias = torch.cat(biases).to(self._device.dtype) if biases else None
         if bias is not None and own_columns and self._group.rank:
             bias.zero_()  # The ranks' outputs are summed, and it must count once.
-        return Projection(parts, bias, own_columns is not None)
+        return TorchProjection(parts, bias, own_columns is not None)
 
     def _part(self, blocks: Sequence[_Rows], columns: range) -> Part:
         row_count = sum(len(block.span) for block in blocks)

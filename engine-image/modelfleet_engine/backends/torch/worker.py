@@ -8,7 +8,7 @@ import threading
 import traceback
 from typing import Any
 
-from modelfleet_engine.errors import StartupError
+from modelfleet_engine.spec.errors import StartupError
 
 
 def _read_messages(inbox: "queue.SimpleQueue[Any]") -> None:

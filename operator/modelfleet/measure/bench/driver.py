@@ -11,10 +11,10 @@ from itertools import islice
 import aiohttp
 
 from modelfleet.api.base import Json
-from modelfleet.measure.bench.prompts import Writer, words
+from modelfleet.measure.bench.prompts import PromptWriter, words
 from modelfleet.measure.bench.stream import Timing, send
 from modelfleet.measure.bench.workload import Planned, Workload
-from modelfleet.measure.endpoint import Endpoint
+from modelfleet.measure.endpoint import OpenAiEndpoint
 from modelfleet.measure.errors import MeasureError
 
 _PROBE_WORDS = 8
@@ -26,7 +26,7 @@ class Driver:
     def __init__(
         self,
         session: aiohttp.ClientSession,
-        endpoint: Endpoint,
+        endpoint: OpenAiEndpoint,
         workload: Workload,
         context_tokens: int | None,
     ) -> None:
@@ -34,7 +34,7 @@ class Driver:
         self._endpoint = endpoint
         self._workload = workload
         self._context_tokens = context_tokens
-        self._writer = Writer(secrets.token_hex(8), prefix_tokens=workload.prefix_tokens)
+        self._writer = PromptWriter(secrets.token_hex(8), prefix_tokens=workload.prefix_tokens)
         self._limit_key = "max_tokens"
         self._optional: Json = {"temperature": 0, "stream_options": {"include_usage": True}}
         if not workload.prompts:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelfleet.measure.bench.workload import Planned, Prompt
+from modelfleet.measure.bench.workload import Planned, UserPrompt
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.eval.cases import read_max_tokens, read_messages
 from modelfleet.measure.rows import parse_rows, read_text
@@ -32,7 +32,7 @@ def words(count: int, seed: str) -> str:
 
 
 @dataclass(frozen=True)
-class Writer:
+class PromptWriter:
     """Writes prompts that the server counts at the length asked for, its chat template included."""
 
     salt: str
@@ -60,18 +60,18 @@ class Writer:
         ]
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path) -> list[UserPrompt]:
     """A `.txt` file has one a line; any other is JSON Lines or CSV with a `prompt`."""
     place = ""
     try:
         text, prompts = read_text(path), []
         if path.suffix.lower() == ".txt":
-            prompts = [Prompt(read_messages(line)) for line in text.split("\n") if line.strip()]
+            prompts = [UserPrompt(read_messages(line)) for line in text.split("\n") if line.strip()]
         else:
             for row in parse_rows(text, _FIELDS.get, ("prompt",)):
                 place = f"{row.place}: "
                 messages = read_messages(row.fields.get("prompt"), row.fields.get("system"))
-                prompts.append(Prompt(messages, read_max_tokens(row.fields)))
+                prompts.append(UserPrompt(messages, read_max_tokens(row.fields)))
     except MeasureError as error:
         raise MeasureError(f"{path}: {place}{error}") from None
     if not prompts:

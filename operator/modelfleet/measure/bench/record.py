@@ -29,7 +29,7 @@ class Setup(Record):
         return other.model_copy(update=self.model_dump(exclude_none=True))
 
 
-class Load(Record):
+class OfferedLoad(Record):
     concurrency: int | None = None
     rate: float | None = None
     trace: str | None = None
@@ -83,7 +83,7 @@ class BenchRecord(Record):
     url: str
     served_model: str
     setup: Setup
-    workload: Load
+    workload: OfferedLoad
     timing_includes: str
     upper_bound: bool
     """The server was saturated: the throughput is a ceiling, and no guide to what users would get."""

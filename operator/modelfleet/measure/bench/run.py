@@ -10,9 +10,9 @@ from yarl import URL
 
 from modelfleet.measure.bench import figures
 from modelfleet.measure.bench.driver import Driver
-from modelfleet.measure.bench.record import BenchRecord, Load, Objective, Setup
+from modelfleet.measure.bench.record import BenchRecord, Objective, OfferedLoad, Setup
 from modelfleet.measure.bench.workload import Workload, fingerprint
-from modelfleet.measure.endpoint import Endpoint, model_card
+from modelfleet.measure.endpoint import OpenAiEndpoint, model_card
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.limit import binding_limit
 from modelfleet.measure.readings import PRESSURE_COUNTERS, RUNNING
@@ -22,8 +22,8 @@ _SCRAPE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Target:
-    endpoint: Endpoint
+class BenchTarget:
+    endpoint: OpenAiEndpoint
     metrics_urls: Sequence[str] = ()
     """Of each engine. Default: `/metrics` beside the endpoint's `/v1`."""
     setup: Setup = field(default_factory=Setup)
@@ -37,7 +37,7 @@ class Target:
 
 
 async def run_bench(
-    target: Target,
+    target: BenchTarget,
     workload: Workload,
     slo: Objective,
     on_end: Callable[[], None] = lambda: None,
@@ -122,8 +122,8 @@ def check_fit(workload: Workload, context_tokens: int | None) -> None:
         raise MeasureError("--prefix-tokens is a part of --prompt-tokens, so it must be smaller")
 
 
-def _described(workload: Workload, requests: int, is_chat: bool) -> Load:
-    return Load(
+def _described(workload: Workload, requests: int, is_chat: bool) -> OfferedLoad:
+    return OfferedLoad(
         concurrency=workload.concurrency,
         rate=workload.rate,
         trace=fingerprint(workload.trace),
@@ -142,7 +142,7 @@ def _described(workload: Workload, requests: int, is_chat: bool) -> Load:
     )
 
 
-def _timing_includes(workload: Workload, target: Target) -> str:
+def _timing_includes(workload: Workload, target: BenchTarget) -> str:
     path = "a port-forward through the API server" if target.is_tunnel else "any proxy or gateway"
     return (
         f"From when a request was {'sent' if workload.concurrency else 'due'} until this client had its "

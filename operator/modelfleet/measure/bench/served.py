@@ -7,18 +7,18 @@ from dataclasses import replace
 from datetime import datetime
 
 from modelfleet.api.base import Json
-from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
 from modelfleet.measure import cluster
 from modelfleet.measure.bench.record import BenchRecord, Objective
-from modelfleet.measure.bench.run import Target
-from modelfleet.measure.cluster import Live
+from modelfleet.measure.bench.run import BenchTarget
+from modelfleet.measure.cluster import LiveService
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.tunnel import tunnel_to
 from modelfleet.runtimes.base import PORT
 
 _LOOK_SECONDS = 10
 
-Run = Callable[[Target, Objective], Awaitable[BenchRecord]]
+Run = Callable[[BenchTarget, Objective], Awaitable[BenchRecord]]
 
 
 async def name_behind(namespace: str, card: Json) -> str:
@@ -32,7 +32,7 @@ async def name_behind(namespace: str, card: Json) -> str:
     return str(service.key)
 
 
-async def run_against(name: str, target: Target, slo: Objective, run: Run) -> BenchRecord:
+async def run_against(name: str, target: BenchTarget, slo: Objective, run: Run) -> BenchRecord:
     """What the user stated overrides what the service says."""
     async with cluster.logged_in() as kube, AsyncExitStack() as stack:
 
@@ -62,7 +62,7 @@ async def run_against(name: str, target: Target, slo: Objective, run: Run) -> Be
         return record
 
 
-async def _exporters(kube: Kube, service: Live, pods: list[Json]) -> list[Json]:
+async def _exporters(kube: Kube, service: LiveService, pods: list[Json]) -> list[Json]:
     if service.on_cpu:
         return []
     nodes = {pod["spec"].get("nodeName") for pod in pods}

@@ -57,7 +57,7 @@ class Lengths:
         return str(self.low) if self.low == self.high else f"{self.low}-{self.high}"
 
 
-class Prompt(NamedTuple):
+class UserPrompt(NamedTuple):
     """One of the user's own."""
 
     messages: list[dict[str, str]]
@@ -71,7 +71,7 @@ class Planned(NamedTuple):
     output_tokens: int
     prefix: int = 0
     """Which of the shared prefixes it starts with."""
-    own: Prompt | None = None
+    own: UserPrompt | None = None
     blocks: tuple[int, ...] = ()
     """A trace's ids for the blocks of the prompt."""
 
@@ -89,7 +89,7 @@ class Workload:
     """Nothing is sent after this, and what was sent is waited for."""
     prompt_tokens: Lengths = Lengths(128, 128)
     output_tokens: Lengths = Lengths(128, 128)
-    prompts: Sequence[Prompt] = ()
+    prompts: Sequence[UserPrompt] = ()
     prefix_tokens: int = 0
     prefixes: int = 1
     warmup: int = 2

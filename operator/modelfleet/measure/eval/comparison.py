@@ -10,7 +10,7 @@ ENOUGH_CASES = 200
 _Z = 1.959964
 
 
-class Answer(Record):
+class GradedAnswer(Record):
     id: str
     expected: list[str]
     output: str = ""
@@ -31,7 +31,7 @@ class Score(Record):
     score: float
     interval: tuple[float, float]
     warnings: list[str]
-    answers: list[Answer]
+    answers: list[GradedAnswer]
 
 
 class Change(Record):
@@ -59,7 +59,7 @@ class Comparison(Record):
         return round(-self.difference, 9) > allowed
 
 
-def score_of(url: str, model: str, answers: Sequence[Answer]) -> Score:
+def score_of(url: str, model: str, answers: Sequence[GradedAnswer]) -> Score:
     count, right = len(answers), sum(answer.right for answer in answers)
     errors = [answer.error for answer in answers if answer.error]
     warnings = _too_few(count)

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 import aiohttp
 
 from modelfleet.api.base import Json
-from modelfleet.measure.endpoint import Endpoint, refusal_text
+from modelfleet.measure.endpoint import OpenAiEndpoint, refusal_text
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.eval.cases import Case
-from modelfleet.measure.eval.comparison import Answer, Comparison, Score, compare, score_of
+from modelfleet.measure.eval.comparison import Comparison, GradedAnswer, Score, compare, score_of
 from modelfleet.measure.eval.grading import is_right
 
 _FAILURES_IN_A_ROW = 5
 
 
 @dataclass(frozen=True)
-class Asking:
+class EvalOptions:
     concurrency: int = 4
     max_tokens: int = 256
     """For a case that sets none."""
@@ -35,10 +35,10 @@ class _Failed(Exception):
 
 
 async def compare_endpoints(
-    baseline: Endpoint,
-    candidate: Endpoint,
+    baseline: OpenAiEndpoint,
+    candidate: OpenAiEndpoint,
     cases: Sequence[Case],
-    asking: Asking | None = None,
+    asking: EvalOptions | None = None,
     on_answer: Callable[[], None] = lambda: None,
 ) -> Comparison:
     """The candidate goes first, as it is the likelier not to answer."""
@@ -47,21 +47,21 @@ async def compare_endpoints(
 
 
 async def score_endpoint(
-    endpoint: Endpoint,
+    endpoint: OpenAiEndpoint,
     cases: Sequence[Case],
-    asking: Asking | None = None,
+    asking: EvalOptions | None = None,
     on_answer: Callable[[], None] = lambda: None,
 ) -> Score:
     """Raises MeasureError where the endpoint is down or answers no case, which is not a score of zero."""
-    asking = asking or Asking()
+    asking = asking or EvalOptions()
     pending = iter(enumerate(cases))
-    answers: dict[int, Answer] = {}
+    answers: dict[int, GradedAnswer] = {}
     failures = 0
 
     async def work(session: aiohttp.ClientSession) -> None:
         nonlocal failures
         for index, case in pending:
-            answer = Answer(id=case.id, expected=list(case.expected))
+            answer = GradedAnswer(id=case.id, expected=list(case.expected))
             try:
                 output, cut_short = await _ask_patiently(session, endpoint, case, asking)
                 outcome = {"output": output, "right": is_right(case, output), "cut_short": cut_short}
@@ -87,7 +87,7 @@ async def score_endpoint(
 
 
 async def _ask_patiently(
-    session: aiohttp.ClientSession, endpoint: Endpoint, case: Case, asking: Asking
+    session: aiohttp.ClientSession, endpoint: OpenAiEndpoint, case: Case, asking: EvalOptions
 ) -> tuple[str, bool]:
     for delay in asking.retry_delays_seconds:
         try:
@@ -98,7 +98,7 @@ async def _ask_patiently(
 
 
 async def _ask(
-    session: aiohttp.ClientSession, endpoint: Endpoint, case: Case, asking: Asking
+    session: aiohttp.ClientSession, endpoint: OpenAiEndpoint, case: Case, asking: EvalOptions
 ) -> tuple[str, bool]:
     """The output, and whether the token limit ended it."""
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 
 from modelfleet.sizing.roofline import Roofline
-from modelfleet_engine.footprint import PAGE_TOKENS
 from modelfleet_engine.scheduling.pages import PagePool
 from modelfleet_engine.scheduling.request import Request
-from modelfleet_engine.scheduling.scheduler import Limits, Scheduler
+from modelfleet_engine.scheduling.scheduler import Scheduler, SchedulerLimits
 from modelfleet_engine.scheduling.step import Sampled, StepPlan
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 _TOKEN = Sampled((0,))
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class SimulatedRequest:
     """A request, and what became of it. One that was refused never ends."""
 
     arrival_seconds: float
@@ -69,20 +69,20 @@ class _Streams:
         self._by_remainder[offset % PAGE_TOKENS] += sign
 
 
-class Engine:
+class SimulatedEngine:
     """Call `begin`, and at the time that it gives, `finish`.
 
     The scheduler decides every admission, chunk and preemption. Streams that only decode are kept out
     of its batch and charged to its limits, so that a run of like steps costs no more than one.
     """
 
-    def __init__(self, limits: Limits, roofline: Roofline) -> None:
+    def __init__(self, limits: SchedulerLimits, roofline: Roofline) -> None:
         self._limits, self._step_seconds = limits, roofline.step_seconds_at
-        self._limits_beside: dict[int, Limits] = {}
+        self._limits_beside: dict[int, SchedulerLimits] = {}
         self._scheduler = Scheduler(limits)
         self._scheduler.pages = self._pages = _Pages(limits.kv_pages)
         self._streams = _Streams()
-        self._jobs: dict[Request, Job] = {}
+        self._jobs: dict[Request, SimulatedRequest] = {}
         self._step = 0
         self._plan: StepPlan | None = None
         self._run_steps, self._run_start_seconds, self._run_step_seconds = 0, 0.0, 0.0
@@ -104,7 +104,7 @@ class Engine:
         steps = min(self._run_steps, int((now - self._run_start_seconds) / (self._run_step_seconds or 1)))
         return self._generated_total + steps * len(self._streams.offsets)
 
-    def add(self, job: Job, now: float) -> float | None:
+    def add(self, job: SimulatedRequest, now: float) -> float | None:
         """Returns an earlier time to call `finish`, if a run of steps is under way that can stop for it."""
         request = Request(token_ids=[0] * job.prompt_tokens, max_tokens=job.output_tokens)
         self._scheduler.add(request)
@@ -178,7 +178,7 @@ class Engine:
         self._scheduler.running[:0] = self._streams.offsets
         self._streams, self._pages.owed_pages = _Streams(), 0
 
-    def _new_limits(self, streams: int) -> Limits:
+    def _new_limits(self, streams: int) -> SchedulerLimits:
         limits = self._limits_beside[streams] = replace(
             self._limits,
             max_num_seqs=self._limits.max_num_seqs - streams,

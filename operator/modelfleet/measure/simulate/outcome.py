@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from modelfleet.api.base import Record
-from modelfleet.measure.simulate.engine import Job
-from modelfleet.measure.simulate.fleet import Usage
+from modelfleet.measure.simulate.engine import SimulatedRequest
+from modelfleet.measure.simulate.simulation import GpuUsage
 
 _INTERVALS = 60
 
@@ -28,7 +28,7 @@ class Interval(Record):
     slo_miss_rate: float
 
 
-class Outcome(Record):
+class SimulationResult(Record):
     policy: str
     slo_miss_rate: float
     gpu_hours: float
@@ -59,12 +59,12 @@ class Outcome(Record):
 
 
 @dataclass(frozen=True)
-class Slo:
+class LatencyTargets:
     ttft_seconds: float
     tpot_seconds: float
     idle_prefill_seconds: Callable[[int], float]
 
-    def is_late(self, job: Job) -> bool:
+    def is_late(self, job: SimulatedRequest) -> bool:
         """A prompt too long for the SLO even on an idle replica may wait half of the SLO besides."""
         seconds = job.first_token_seconds - job.arrival_seconds
         return (
@@ -72,17 +72,17 @@ class Slo:
             and seconds > self.idle_prefill_seconds(job.prompt_tokens) + self.ttft_seconds / 2
         )
 
-    def is_slow(self, job: Job) -> bool:
+    def is_slow(self, job: SimulatedRequest) -> bool:
         return (token_seconds(job) or 0) > self.tpot_seconds
 
 
-def token_seconds(job: Job) -> float | None:
+def token_seconds(job: SimulatedRequest) -> float | None:
     if job.output_tokens < 2 or job.end_seconds == math.inf:
         return None
     return (job.end_seconds - job.first_token_seconds) / (job.output_tokens - 1)
 
 
-def first_token_waits(jobs: Sequence[Job]) -> list[float]:
+def first_token_waits(jobs: Sequence[SimulatedRequest]) -> list[float]:
     return [job.first_token_seconds - job.arrival_seconds for job in jobs if job.end_seconds < math.inf]
 
 
@@ -94,7 +94,7 @@ def percentiles(figures: list[float]) -> Percentiles | None:
     return Percentiles(p50=p50, p95=p95, p99=p99)
 
 
-def timeline(jobs: Sequence[Job], missed: Sequence[bool], usage: Usage) -> list[Interval]:
+def timeline(jobs: Sequence[SimulatedRequest], missed: Sequence[bool], usage: GpuUsage) -> list[Interval]:
     """By time of arrival."""
     seconds = int(jobs[-1].arrival_seconds / _INTERVALS) + 1
     intervals, first = [], 0

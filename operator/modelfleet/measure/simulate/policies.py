@@ -4,10 +4,10 @@ import re
 
 from modelfleet.api.spec import MAX_REPLICAS, Spec
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.simulate.fleet import Policy
 from modelfleet.measure.simulate.rivals import Hpa, Keda, KubeAi, LlmD
+from modelfleet.measure.simulate.simulation import Policy
 from modelfleet.scaling.capacity import ReplicaCapacity
-from modelfleet.scaling.history import History
+from modelfleet.scaling.history import LoadHistory
 from modelfleet.scaling.load import Sample
 from modelfleet.scaling.replicas import bounds, choose_replicas
 from modelfleet.sizing.shape import Sizing
@@ -21,7 +21,7 @@ class _Operator:
 
     def __init__(self, spec: Spec, sizing: Sizing, capacity: ReplicaCapacity) -> None:
         self._spec, self._sizing, self._capacity = spec, sizing, capacity
-        self._history = History()
+        self._history = LoadHistory()
         self.decision = choose_replicas(spec, sizing, None, self._history)
 
     def __call__(self, sample: Sample, current: int) -> int:

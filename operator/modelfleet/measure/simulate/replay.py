@@ -5,21 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import duration_seconds
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.simulate.engine import Engine, Job
-from modelfleet.measure.simulate.fleet import Fleet, Setting, Usage
+from modelfleet.measure.simulate.engine import SimulatedEngine, SimulatedRequest
 from modelfleet.measure.simulate.outcome import (
-    Outcome,
-    Slo,
+    LatencyTargets,
+    SimulationResult,
     first_token_waits,
     percentiles,
     timeline,
     token_seconds,
 )
 from modelfleet.measure.simulate.policies import OWN_POLICY, make_policy
+from modelfleet.measure.simulate.simulation import GpuUsage, Setting, Simulation
 from modelfleet.measure.traces import TraceRequest
+from modelfleet.model.facts import ModelFacts
 from modelfleet.runtimes.registry import RUNTIMES
 from modelfleet.scaling.capacity import (
     DEFAULT_TPOT_SECONDS,
@@ -28,13 +30,11 @@ from modelfleet.scaling.capacity import (
     replica_roofline,
 )
 from modelfleet.scaling.replicas import bounds
-from modelfleet.settings import Settings
 from modelfleet.sizing.demand import read_demand
-from modelfleet.sizing.facts import ModelFacts
 from modelfleet.sizing.roofline import Roofline
 from modelfleet.sizing.shape import Sizing
-from modelfleet_engine.footprint import PAGE_TOKENS
-from modelfleet_engine.scheduling.scheduler import Limits
+from modelfleet_engine.scheduling.scheduler import SchedulerLimits
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 _MOST_DAYS = 8
 _GATEWAY_PODS = 2
@@ -53,7 +53,7 @@ def replay(
     trace: Sequence[TraceRequest],
     policy: str = OWN_POLICY,
     cold_start_seconds: float = 120,
-) -> Outcome:
+) -> SimulationResult:
     spec, sizing, shape = service.spec, service.sizing, service.sizing.shape
     profile = RUNTIMES[sizing.plan.runtime].profile
     scaler, first_replicas = make_policy(
@@ -65,14 +65,14 @@ def replay(
             "under gpus.cards in --values."
         )
     kv_pages = max(sizing.plan.kv_cache_tokens // PAGE_TOKENS, math.ceil(shape.max_model_len / PAGE_TOKENS))
-    limits = Limits(
+    limits = SchedulerLimits(
         max_num_seqs=shape.max_num_seqs,
         max_num_batched_tokens=shape.max_num_batched_tokens,
         kv_pages=kv_pages,
     )
     queue = service.settings.gateway.queue
     setting = Setting(
-        new_engine=partial(Engine, limits, roofline),
+        new_engine=partial(SimulatedEngine, limits, roofline),
         max_num_seqs=shape.max_num_seqs,
         first_replicas=first_replicas,
         cold_start_seconds=cold_start_seconds,
@@ -81,10 +81,10 @@ def replay(
         wake_timeout_seconds=duration_seconds(queue.wake_timeout),
     )
     jobs = _jobs(trace, shape.max_model_len)
-    usage = Fleet(setting, scaler).run(jobs)
+    usage = Simulation(setting, scaler).run(jobs)
 
     demand = read_demand(spec)
-    slo = Slo(
+    slo = LatencyTargets(
         demand.ttft_seconds or DEFAULT_TTFT_SECONDS,
         demand.tpot_seconds or DEFAULT_TPOT_SECONDS,
         partial(_idle_prefill_seconds, roofline, shape.max_num_batched_tokens),
@@ -92,7 +92,7 @@ def replay(
     late, slow = [slo.is_late(job) for job in jobs], [slo.is_slow(job) for job in jobs]
     missed = [is_late or is_slow for is_late, is_slow in zip(late, slow, strict=True)]
     plan, hours = sizing.plan, usage.replica_seconds / 3600
-    return Outcome(
+    return SimulationResult(
         policy=policy,
         slo_miss_rate=sum(missed) / len(jobs),
         gpu_hours=round(hours * plan.gpus_per_replica, 4),
@@ -121,13 +121,13 @@ def replay(
     )
 
 
-def _jobs(trace: Sequence[TraceRequest], max_model_len: int) -> list[Job]:
+def _jobs(trace: Sequence[TraceRequest], max_model_len: int) -> list[SimulatedRequest]:
     if (days := trace[-1].arrival_seconds / 86_400) > _MOST_DAYS:
         raise MeasureError(
             f"the trace spans {days:.3g} days, over the limit of {_MOST_DAYS}. Look for a stray time, "
             "and note that a number under timestamp is read as milliseconds."
         )
-    jobs = [Job(*r[:3]) for r in trace if r.prompt_tokens + r.output_tokens <= max_model_len]
+    jobs = [SimulatedRequest(*r[:3]) for r in trace if r.prompt_tokens + r.output_tokens <= max_model_len]
     if not jobs:
         raise MeasureError(
             f"every request is longer than the context of {max_model_len} tokens. Set engine.maxModelLen."
@@ -143,7 +143,7 @@ def _idle_prefill_seconds(roofline: Roofline, step_tokens: int, prompt_tokens: i
 
 
 def _warnings(
-    service: PlannedService, trace: Sequence[TraceRequest], too_long: int, usage: Usage
+    service: PlannedService, trace: Sequence[TraceRequest], too_long: int, usage: GpuUsage
 ) -> list[str]:
     spec, warnings = service.spec, []
     if too_long:

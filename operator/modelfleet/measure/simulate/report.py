@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from modelfleet.measure.simulate.outcome import Outcome, Percentiles
+from modelfleet.measure.simulate.outcome import Percentiles, SimulationResult
 
 _ROWS = 4
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -11,7 +11,7 @@ _ASCII = " ...::::#"
 _AXIS_WIDTH = 8
 
 
-def report(name: str, outcome: Outcome, encoding: str) -> str:
+def report(name: str, outcome: SimulationResult, encoding: str) -> str:
     hardware = f"{outcome.gpus_per_replica} x {outcome.gpu}" if outcome.gpu else "the CPU"
     usage = f"{outcome.gpu_hours:.2f}" if outcome.gpu else f"none; {outcome.replica_hours:.2f} replica-hours"
     figures = {

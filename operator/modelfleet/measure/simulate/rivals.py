@@ -7,7 +7,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from modelfleet.scaling.load import Load, Sample
+from modelfleet.scaling.load import PodLoad, Sample
 
 
 class _Periodic:
@@ -31,7 +31,7 @@ class _Periodic:
         raise NotImplementedError
 
 
-def _loads(sample: Sample) -> list[Load]:
+def _loads(sample: Sample) -> list[PodLoad]:
     return [load for load in sample.pods.values() if load]
 
 

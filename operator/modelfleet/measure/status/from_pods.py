@@ -9,8 +9,8 @@ import aiohttp
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller.kube import ApiError, Kube
-from modelfleet.manifests.names import COMPONENT_LABEL
+from modelfleet.api.names import COMPONENT_LABEL
+from modelfleet.kube.client import ApiError, Kube
 from modelfleet.measure.cluster import DCGM_PORT, DCGM_SELECTORS, is_ready, ready_pods
 from modelfleet.measure.readings import Reading
 from modelfleet.measure.sampler import Sampler

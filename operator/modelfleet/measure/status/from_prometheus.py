@@ -12,7 +12,7 @@ from urllib3.util import Retry
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.readings import GAUGES, GPU_BUSY, MEMORY, RUNNING, Reading, Series
+from modelfleet.measure.readings import GAUGES, GPU_BUSY, MEMORY, RUNNING, MetricSeries, Reading
 from modelfleet.measure.status.inventory import Inventory
 from modelfleet.measure.status.numbers import COUNTERS, Observed
 
@@ -22,7 +22,7 @@ _NAME_LABEL = "modelfleet_metric"
 # requests raises OSError; the rest are for an answer that is not Prometheus's.
 _FAULTS = (PrometheusApiClientException, OSError, ValueError, LookupError, TypeError)
 
-Named = dict[str, list[Series]]
+Named = dict[str, list[MetricSeries]]
 
 
 async def query_prometheus(url: str, fleet: Inventory, seconds: float) -> dict[ServiceKey, Observed]:
@@ -85,7 +85,7 @@ def sort_results(
         samples = result.get("values") or [(0, 0), result["value"]]
         values = [float(value) for _, value in samples if math.isfinite(float(value))]
         source = f"{pod} {service}" if kind == "gateways" else pod
-        by_job[kind, namespace, source][labels.get("job", "")][name].append(Series(labels, values))
+        by_job[kind, namespace, source][labels.get("job", "")][name].append(MetricSeries(labels, values))
 
     found: dict[ServiceKey, dict[str, list[Reading]]] = defaultdict(lambda: defaultdict(list))
     for (kind, namespace, source), jobs in by_job.items():

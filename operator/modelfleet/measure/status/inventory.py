@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import yaml
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
-from modelfleet.controller import kinds
+from modelfleet.api.kinds import Kind
+from modelfleet.api.names import COMPONENT_LABEL, SERVICE_LABEL
+from modelfleet.api.settings import Settings
 from modelfleet.controller.cache import service_of
-from modelfleet.controller.kinds import Kind
-from modelfleet.controller.kube import ApiError, Kube
-from modelfleet.manifests.names import COMPONENT_LABEL, SERVICE_LABEL
-from modelfleet.measure.cluster import Live, find_service
+from modelfleet.kube.client import ApiError, Kube
+from modelfleet.measure.cluster import LiveService, find_service
 from modelfleet.measure.errors import MeasureError
-from modelfleet.settings import Settings
 
 CHART = "app.kubernetes.io/name=modelfleet"
 _CONFIG_MAPS = Kind("", "v1", "configmaps")
@@ -24,7 +24,7 @@ _CONFIG_MAPS = Kind("", "v1", "configmaps")
 
 @dataclass
 class Inventory:
-    services: list[Live]
+    services: list[LiveService]
     pods: dict[ServiceKey, list[Json]]
     """Engines only."""
     revisions: dict[ServiceKey, list[Json]]
@@ -39,7 +39,7 @@ async def take_inventory(kube: Kube, namespace: str | None, name: str | None) ->
         namespace = services[0].key.namespace
     else:
         try:
-            services = [Live(found) for found in await kube.list(kinds.INFERENCE_SERVICES, namespace)]
+            services = [LiveService(found) for found in await kube.list(kinds.INFERENCE_SERVICES, namespace)]
         except ApiError as error:
             if error.status != 403 or namespace:
                 raise

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import Field
 
 from modelfleet.api.base import Record
-from modelfleet.controller.holdings import Holdings
+from modelfleet.decide.holdings import Holdings
 from modelfleet.measure import readings as names
-from modelfleet.measure.cluster import Live
+from modelfleet.measure.cluster import LiveService
 from modelfleet.measure.limit import LimitName, binding_limit
 from modelfleet.measure.readings import Reading, increase, mean, ratio
 
@@ -77,7 +77,7 @@ class Numbers(Record):
     binding_limit_remedy: str | None = None
 
 
-def numbers_of(service: Live, holdings: Holdings, seen: Observed) -> Numbers:
+def numbers_of(service: LiveService, holdings: Holdings, seen: Observed) -> Numbers:
     status, engines = service.status, seen.engines
     waiting = _total(mean(engine.summed(*names.WAITING)) for engine in engines)
     held = _total(mean(gateway.summed(names.GATEWAY_HELD)) for gateway in seen.gateways)

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import API_VERSION, GROUP, KIND
+from modelfleet.api.names import label_value
 from modelfleet.api.plan import Plan
 from modelfleet.api.source import HubSource
-from modelfleet.manifests.names import label_value
-from modelfleet.measure.cluster import Live
-from modelfleet.measure.tune.knee import Limits
+from modelfleet.measure.cluster import LiveService
+from modelfleet.measure.tune.knee import EngineLimits
 
 SCRATCH_LABEL = f"{GROUP}/scratch-of"
 LEASE_SECONDS = 600
 
 
-def scratch_service(live: Live, plan: Plan, name: str, limits: Limits, services: Sequence[Json]) -> Json:
+def scratch_service(
+    live: LiveService, plan: Plan, name: str, limits: EngineLimits, services: Sequence[Json]
+) -> Json:
     """One replica of what runs now: the same commit, image, card and context."""
     given, status = live.resource["spec"], live.status
     spec = {
@@ -46,7 +48,7 @@ def _harmless(pod: Json, services: Sequence[Json]) -> Json:
     return {key: value for key, value in pod.items() if key != "priorityClassName"} | {"labels": kept}
 
 
-def lease_job(live: Live, name: str) -> Json:
+def lease_job(live: LiveService, name: str) -> Json:
     """The copy's owner, for when this process is killed outright or its laptop shuts.
 
     It runs no pod and completes at once. Kubernetes deletes it, and so the copy, when its time to live
@@ -70,7 +72,7 @@ def lease_job(live: Live, name: str) -> Json:
     }
 
 
-def _metadata(live: Live, name: str) -> Json:
+def _metadata(live: LiveService, name: str) -> Json:
     return {
         "name": name,
         "namespace": live.key.namespace,

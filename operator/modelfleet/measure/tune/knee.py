@@ -16,7 +16,7 @@ NOISE = 0.05
 """Throughputs this close count as equal."""
 
 
-class Limits(Record):
+class EngineLimits(Record):
     max_num_seqs: int
     max_num_batched_tokens: int
 
@@ -24,8 +24,8 @@ class Limits(Record):
         return f"maxNumSeqs {self.max_num_seqs}, maxNumBatchedTokens {self.max_num_batched_tokens}"
 
 
-class Trial(Record):
-    limits: Limits
+class TuningTrial(Record):
+    limits: EngineLimits
     runs: dict[Level, BenchRecord] = Field({})
     error: str | None = None
     """Why it has no runs, or not all."""
@@ -47,10 +47,10 @@ class Tuning(Record):
     version: Literal[1] = 1
     service: str
     slo: Objective
-    current: Limits
-    trials: list[Trial] = Field([])
+    current: EngineLimits
+    trials: list[TuningTrial] = Field([])
     finished: bool = False
-    knee: Limits | None = None
+    knee: EngineLimits | None = None
     verdict: str = ""
     patch: Json | None = None
     warnings: list[str] = Field([])
@@ -60,28 +60,28 @@ def is_inside(run: BenchRecord) -> bool:
     return (run.within_slo or 0) >= WITHIN_SLO
 
 
-def find_knee(trials: Sequence[Trial], current: Limits) -> Trial | None:
+def find_knee(trials: Sequence[TuningTrial], current: EngineLimits) -> TuningTrial | None:
     """Of the settings that meet the SLO at the target load, the one with the most throughput inside it.
 
     At a fixed rate they all deliver the same, so the spare capacity decides; then the least change.
     """
     best = [trial for trial in trials if trial.qualifies]
-    measures: tuple[Callable[[Trial], float], ...] = (_inside_slo, _capacity)
+    measures: tuple[Callable[[TuningTrial], float], ...] = (_inside_slo, _capacity)
     for measure in measures:
         most = max(map(measure, best), default=0)
         best = [trial for trial in best if measure(trial) >= (1 - NOISE) * most]
 
-    def change(trial: Trial) -> tuple[bool, int, int]:
+    def change(trial: TuningTrial) -> tuple[bool, int, int]:
         return trial.limits != current, trial.limits.max_num_seqs, trial.limits.max_num_batched_tokens
 
     return min(best, key=change, default=None)
 
 
-def _inside_slo(trial: Trial) -> float:
+def _inside_slo(trial: TuningTrial) -> float:
     return trial.best_run.output_tokens_per_second if trial.best_run else 0
 
 
-def _capacity(trial: Trial) -> float:
+def _capacity(trial: TuningTrial) -> float:
     """Saturated throughput, if streams keep their pace. First tokens can't: overload queues them."""
     run = trial.runs.get("saturating")
     if run is None:

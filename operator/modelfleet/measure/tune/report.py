@@ -7,7 +7,7 @@ from itertools import cycle
 import yaml
 
 from modelfleet.measure.bench.record import BenchRecord
-from modelfleet.measure.tune.knee import NOISE, WITHIN_SLO, Trial, Tuning, is_inside
+from modelfleet.measure.tune.knee import NOISE, WITHIN_SLO, Tuning, TuningTrial, is_inside
 from modelfleet.measure.tune.plot import Line, Point, marker, plot
 from modelfleet.measure.wording import UNKNOWN, number_text, seconds_text, share_text
 
@@ -46,7 +46,7 @@ def cells(run: BenchRecord) -> list[str]:
     ]
 
 
-def _marks(tuning: Tuning, trial: Trial) -> str:
+def _marks(tuning: Tuning, trial: TuningTrial) -> str:
     names = [
         name
         for name, limits in (("current", tuning.current), ("knee", tuning.knee))
@@ -55,7 +55,7 @@ def _marks(tuning: Tuning, trial: Trial) -> str:
     return f" ({', '.join(names)})" if names else ""
 
 
-def row_name(tuning: Tuning, trial: Trial) -> str:
+def row_name(tuning: Tuning, trial: TuningTrial) -> str:
     return f"{trial.limits.max_num_seqs} / {trial.limits.max_num_batched_tokens}{_marks(tuning, trial)}"
 
 
@@ -118,7 +118,7 @@ def _paragraph(text: str, style: str = "") -> str:
     return f'<p class="{style}">{escape(text)}</p>'
 
 
-def _section(tuning: Tuning, heading: str, trials: Sequence[Trial], swept: str) -> Iterator[str]:
+def _section(tuning: Tuning, heading: str, trials: Sequence[TuningTrial], swept: str) -> Iterator[str]:
     ordered = sorted(
         (trial for trial in trials if trial.runs), key=lambda trial: getattr(trial.limits, swept)
     )
@@ -138,7 +138,7 @@ def _section(tuning: Tuning, heading: str, trials: Sequence[Trial], swept: str) 
     yield f'</div><p class="legend quiet">{levels}<span>hollow: outside the SLO</span>{ring}</p>'
 
 
-def _points(tuning: Tuning, trial: Trial, field: str) -> Iterator[Point]:
+def _points(tuning: Tuning, trial: TuningTrial, field: str) -> Iterator[Point]:
     for level, run in trial.runs.items():
         if spread := getattr(run, field):
             rate = run.output_tokens_per_second

@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from modelfleet.api.plan import Plan
-from modelfleet.controller.kube import Kube
+from modelfleet.kube.client import Kube
 from modelfleet.measure.bench.record import BenchRecord, Objective
 from modelfleet.measure.bench.run import check_fit, run_bench
 from modelfleet.measure.bench.workload import Lengths, Workload
-from modelfleet.measure.cluster import Live
+from modelfleet.measure.cluster import LiveService
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.tune.knee import Level, Limits, Trial, Tuning
+from modelfleet.measure.tune.knee import EngineLimits, Level, Tuning, TuningTrial
 from modelfleet.measure.tune.scratch import Scratch
 from modelfleet.measure.tune.sweep import loads_around, peak_of_one_replica, sweep, values_around
 from modelfleet.sizing.demand import read_demand
@@ -20,7 +20,7 @@ Progress = Callable[[str, int | None], AbstractContextManager[Callable[[], None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class TuneOptions:
     """What the user gave. The service supplies what is None."""
 
     workload: Workload
@@ -33,17 +33,17 @@ class Wishes:
     start_seconds: float
 
 
-def new_tuning(live: Live, wishes: Wishes) -> tuple[Tuning, Plan]:
+def new_tuning(live: LiveService, wishes: TuneOptions) -> tuple[Tuning, Plan]:
     if (plan := live.status.plan) is None:
         raise MeasureError(f"{live.key} has no plan yet. See: kubectl describe mfs {live.key.name}")
     slo = wishes.slo.over(live.slo)
     if not slo.is_set:
         raise MeasureError(f"{live.key} has no spec.slo to tune for. Give --slo-ttft, --slo-tpot or both.")
-    current = Limits(max_num_seqs=plan.max_num_seqs, max_num_batched_tokens=plan.max_num_batched_tokens)
+    current = EngineLimits(max_num_seqs=plan.max_num_seqs, max_num_batched_tokens=plan.max_num_batched_tokens)
     return Tuning(service=str(live.key), slo=slo, current=current), plan
 
 
-def target_load(live: Live, plan: Plan, wishes: Wishes) -> Workload:
+def target_load(live: LiveService, plan: Plan, wishes: TuneOptions) -> Workload:
     workload, demand = wishes.workload, read_demand(live.spec).within(plan.max_model_len * 4 // 5)
     if not (workload.concurrency or workload.rate):
         concurrency, rate = peak_of_one_replica(demand, plan)
@@ -56,10 +56,10 @@ def target_load(live: Live, plan: Plan, wishes: Wishes) -> Workload:
 
 async def run_tuning(
     kube: Kube,
-    live: Live,
+    live: LiveService,
     plan: Plan,
     tuning: Tuning,
-    wishes: Wishes,
+    wishes: TuneOptions,
     tell: Callable[[str], None],
     progress: Progress,
 ) -> None:
@@ -68,7 +68,7 @@ async def run_tuning(
     sequences, tokens = values_around(tuning.current)
     scratch = Scratch(kube, live, plan, tell)
 
-    async def measure(limits: Limits) -> Trial:
+    async def measure(limits: EngineLimits) -> TuningTrial:
         runs: dict[Level, BenchRecord] = {}
         tell(f"Starting it with {limits}.")
         try:
@@ -77,8 +77,8 @@ async def run_tuning(
                     with progress(f"{level} load", workload.total) as advance:
                         runs[level] = await run_bench(target, workload, tuning.slo, advance)
         except MeasureError as error:
-            return Trial(limits=limits, runs=runs, error=str(error))
-        return Trial(limits=limits, runs=runs)
+            return TuningTrial(limits=limits, runs=runs, error=str(error))
+        return TuningTrial(limits=limits, runs=runs)
 
     async with scratch.existing(tuning.current):
         await sweep(tuning, wishes.sequences or sequences, wishes.tokens or tokens, measure)

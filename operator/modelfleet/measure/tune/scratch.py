@@ -6,18 +6,18 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
+from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
+from modelfleet.api.names import child_name
 from modelfleet.api.plan import Plan
-from modelfleet.controller import kinds
-from modelfleet.controller.kube import UNREACHABLE, ApiError, Kube
-from modelfleet.manifests.names import child_name
-from modelfleet.measure.bench.run import Target
-from modelfleet.measure.cluster import Live, engine_pods, is_ready
-from modelfleet.measure.endpoint import Endpoint, list_models
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
+from modelfleet.measure.bench.run import BenchTarget
+from modelfleet.measure.cluster import LiveService, engine_pods, is_ready
+from modelfleet.measure.endpoint import OpenAiEndpoint, list_models
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.tune.copy import LEASE_SECONDS, lease_job, scratch_service
-from modelfleet.measure.tune.knee import Limits
+from modelfleet.measure.tune.knee import EngineLimits
 from modelfleet.measure.tunnel import tunnel_to
 from modelfleet.runtimes.base import PORT
 
@@ -27,7 +27,7 @@ _REMOVAL_DELAYS_SECONDS = (0, 1, 3, 9)
 
 
 class Scratch:
-    def __init__(self, kube: Kube, live: Live, plan: Plan, tell: Callable[[str], None]) -> None:
+    def __init__(self, kube: Kube, live: LiveService, plan: Plan, tell: Callable[[str], None]) -> None:
         self._kube = kube
         self._live = live
         self._plan = plan
@@ -35,7 +35,7 @@ class Scratch:
         self.key = ServiceKey(live.key.namespace, child_name(live.key.name, f"tune-{secrets.token_hex(3)}"))
 
     @asynccontextmanager
-    async def existing(self, limits: Limits) -> AsyncIterator[None]:
+    async def existing(self, limits: EngineLimits) -> AsyncIterator[None]:
         services = await self._kube.list(kinds.SERVICES, self.key.namespace)
         body = scratch_service(self._live, self._plan, self.key.name, limits, services)
         renewing = asyncio.create_task(self._keep_renewing())
@@ -52,17 +52,19 @@ class Scratch:
                     await asyncio.shield(removing)
 
     @asynccontextmanager
-    async def serving(self, limits: Limits, start_seconds: float) -> AsyncIterator[Target]:
+    async def serving(self, limits: EngineLimits, start_seconds: float) -> AsyncIterator[BenchTarget]:
         """Raises MeasureError where it does not start with these limits."""
         await self._kube.merge(kinds.INFERENCE_SERVICES, *self.key, {"spec": {"engine": limits.to_json()}})
         copy, pod = await self._started(start_seconds)
         async with tunnel_to(self._kube, pod, PORT) as tunnel:
-            endpoint = Endpoint(f"{tunnel.url}/v1", self.key.name)
+            endpoint = OpenAiEndpoint(f"{tunnel.url}/v1", self.key.name)
             try:
                 await list_models(endpoint)
             except MeasureError as error:
                 raise MeasureError(tunnel.fault or str(error)) from None
-            yield Target(endpoint, [tunnel.url + copy.metrics_path], copy.setup, copy.on_cpu, is_tunnel=True)
+            yield BenchTarget(
+                endpoint, [tunnel.url + copy.metrics_path], copy.setup, copy.on_cpu, is_tunnel=True
+            )
 
     async def _create(self, body: Json) -> None:
         try:
@@ -104,13 +106,13 @@ class Scratch:
         if copy:
             self._tell(f"Removed the scratch copy {self.key}.")
 
-    async def _started(self, limit_seconds: float) -> tuple[Live, Json]:
+    async def _started(self, limit_seconds: float) -> tuple[LiveService, Json]:
         deadline, waiting_for = time.monotonic() + limit_seconds, "The operator has not seen it."
         while time.monotonic() < deadline:
             with suppress(*UNREACHABLE):
                 if (resource := await self._kube.get(kinds.INFERENCE_SERVICES, *self.key)) is None:
                     raise ApiError(410, f"the scratch copy {self.key} was deleted")
-                status = (copy := Live(resource)).status
+                status = (copy := LiveService(resource)).status
                 if status.observed_generation == resource["metadata"]["generation"]:
                     if stalled := status.holding("Stalled"):
                         raise MeasureError(f"{stalled.reason}: {stalled.message}")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from modelfleet.api.plan import Plan
 from modelfleet.measure.bench.workload import Workload
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.tune.knee import Level, Limits, Trial, Tuning, find_knee, is_inside
+from modelfleet.measure.tune.knee import EngineLimits, Level, Tuning, TuningTrial, find_knee, is_inside
 from modelfleet.measure.wording import number_text, share_text
 from modelfleet.sizing.demand import Demand
 
@@ -34,7 +34,7 @@ def loads_around(target: Workload, overload: float) -> dict[Level, Workload]:
     return {"low": times(_LOW_LOAD), "target": target, "saturating": times(overload)}
 
 
-def values_around(current: Limits) -> tuple[list[int], list[int]]:
+def values_around(current: EngineLimits) -> tuple[list[int], list[int]]:
     sequences, tokens = (
         [math.ceil(value * factor) for factor in (0.5, 2, 4)]
         for value in (current.max_num_seqs, current.max_num_batched_tokens)
@@ -49,12 +49,12 @@ async def sweep(
     tuning: Tuning,
     sequences: Sequence[int],
     tokens: Sequence[int],
-    measure: Callable[[Limits], Awaitable[Trial]],
+    measure: Callable[[EngineLimits], Awaitable[TuningTrial]],
 ) -> None:
     """Adds to `tuning` as it goes, so that an interruption loses no trial."""
 
     async def try_out(max_num_seqs: int, budget_tokens: int) -> None:
-        limits = Limits(max_num_seqs=max_num_seqs, max_num_batched_tokens=budget_tokens)
+        limits = EngineLimits(max_num_seqs=max_num_seqs, max_num_batched_tokens=budget_tokens)
         if budget_tokens < max_num_seqs:
             tuning.warnings.append(f"Skipped {limits}: each sequence takes a token a step.")
         elif all(trial.limits != limits for trial in tuning.trials):
@@ -89,8 +89,8 @@ def conclude(tuning: Tuning) -> None:
     tuning.warnings += dict.fromkeys(_doubts(tuning))
 
 
-def _closest(trials: Sequence[Trial]) -> Trial:
-    def nearness(trial: Trial) -> tuple[float, float]:
+def _closest(trials: Sequence[TuningTrial]) -> TuningTrial:
+    def nearness(trial: TuningTrial) -> tuple[float, float]:
         run = trial.runs.get("target")
         return (run.within_slo or 0, run.output_tokens_per_second) if run else (-1, 0)
 

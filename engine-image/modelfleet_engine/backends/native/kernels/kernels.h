@@ -11,7 +11,7 @@
 #define ROLLED _Pragma("GCC unroll 1")
 #define ALIGNED __attribute__((aligned(64)))
 
-/* The first three are also in footprint.py, and the fourth in config.py. */
+/* The first three are also in spec/footprint.py, and the fourth in spec/config.py. */
 enum { PAGE_TOKENS = 16, PANEL_ROWS = 32, BLOCK_COLUMNS = 32, MAX_HEAD_DIM = 512 };
 enum { TILE_TOKENS = 64, LINE_BYTES = 64 };
 enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, AFFINE4, AFFINE8 };

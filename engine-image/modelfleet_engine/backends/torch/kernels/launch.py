@@ -18,8 +18,8 @@ from modelfleet_engine.backends.torch.operations import (
     PackedMatrix,
     Rotation,
 )
-from modelfleet_engine.footprint import PAGE_TOKENS
-from modelfleet_engine.gpu_footprint import EXPAND_FROM_TOKENS, PACKED_COLUMNS
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
+from modelfleet_engine.spec.gpu_footprint import EXPAND_FROM_TOKENS, PACKED_COLUMNS
 
 _SMALLEST_DOT = 16
 _PROGRAMS_PER_PROCESSOR = 4

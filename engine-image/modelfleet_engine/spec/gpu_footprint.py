@@ -1,0 +1,146 @@
+"""What the bundled engine can run on GPUs, and the memory that it takes on each of them.
+
+The torch backend lays its tensors out by these functions and the planner calls them, so weights and KV
+bytes are exact. The overhead is an estimate: the engine measures its own as it starts.
+Only the standard library may be imported here.
+"""
+
+import math
+from dataclasses import replace
+
+from modelfleet_engine.spec.footprint import BLOCK_COLUMNS, Dimensions
+
+KV_CACHE_DTYPES = ("auto", "float16", "int8", "fp8")
+MIN_COMPUTE_CAPABILITY = 7.5
+MAX_HEAD_DIM = 256
+MAX_HEADS_PER_KV_HEAD = 64
+
+PACKED_COLUMNS = 128
+"""A quantised matrix has whole blocks of this many columns."""
+EXPAND_FROM_TOKENS = 512
+"""From this many tokens a step, quantised matrices are expanded one at a time for the vendor's product."""
+SAMPLED_ROWS = 64
+"""The sampler takes this many rows of logits at a time."""
+MAX_GRAPH_TOKENS = 1024
+
+_MIB = 1 << 20
+SPARE_BYTES = 256 * _MIB
+"""Left free beyond the measured worst step, for fragmentation and for what libraries load later."""
+_LIBRARY_BYTES = 400 * _MIB
+_NCCL_BYTES = 800 * _MIB
+_SAMPLER_BYTES_PER_LOGIT = 64
+_HALF_BYTES = 2
+_FLOAT_BYTES = 4
+
+
+def refusal(model: Dimensions, gpus: int = 1) -> str | None:
+    """Why the model can't run on this many GPUs, or None."""
+    if model.head_dim > MAX_HEAD_DIM:
+        return f"its heads have {model.head_dim} values, and the limit is {MAX_HEAD_DIM}"
+    if model.heads // model.kv_heads > MAX_HEADS_PER_KV_HEAD:
+        return f"more than {MAX_HEADS_PER_KV_HEAD} of its heads share a KV head"
+    if model.heads % gpus:
+        return f"{gpus} does not divide its {model.heads} attention heads"
+    if model.kv_heads % gpus and gpus % model.kv_heads:
+        return f"{gpus} neither divides its {model.kv_heads} KV heads nor is a multiple of them"
+    if model.intermediate_size % gpus:
+        return f"{gpus} does not divide its intermediate size, {model.intermediate_size}"
+    return None
+
+
+def shard(model: Dimensions, gpus: int) -> Dimensions:
+    """One GPU's part. The vocabulary is padded to split evenly, and KV heads repeat if they are too few."""
+    return replace(
+        model,
+        vocab_size=-(-model.vocab_size // gpus),
+        intermediate_size=model.intermediate_size // gpus,
+        heads=model.heads // gpus,
+        kv_heads=max(model.kv_heads // gpus, 1),
+    )
+
+
+def packed_layout(columns: int, group_columns: int | None, shards: int = 1) -> tuple[int, int]:
+    """The padded columns and the columns a group of one of `shards`, each of which has `columns`.
+
+    A group that the kernels can't take, or that two shards would share, is cut into equal smaller ones.
+    """
+    if group_columns is None or group_columns >= columns * shards:
+        group = -(-columns // PACKED_COLUMNS) * PACKED_COLUMNS
+    else:
+        group = math.gcd(group_columns, columns) if shards > 1 else group_columns
+        group = math.gcd(group, PACKED_COLUMNS) if group % PACKED_COLUMNS else group
+    step = max(group, PACKED_COLUMNS)
+    return -(-columns // step) * step, group
+
+
+def weights_bytes(model: Dimensions, gpus: int = 1, quantization: str | None = None) -> int:
+    """On each GPU. Embeddings and the head stay at 16 bits, and norms are float32."""
+    part, stored = shard(model, gpus), model.checkpoint_quantization
+
+    def matrix(rows: int, columns: int, shards: int, has_bias: bool) -> int:
+        extra = has_bias * rows * _HALF_BYTES
+        if stored:
+            bits, group_columns, group_bytes = stored.bits, stored.group_columns, _FLOAT_BYTES
+            extra += stored.reordered * columns * _FLOAT_BYTES
+        elif quantization:
+            bits, group_bytes = (8, _HALF_BYTES) if quantization == "int8" else (4, 2 * _HALF_BYTES)
+            group_columns, shards = BLOCK_COLUMNS, 1
+        else:
+            return rows * columns * _HALF_BYTES + extra
+        padded, group = packed_layout(columns, group_columns, shards)
+        return rows * (padded * bits // 8 + padded // group * group_bytes) + extra
+
+    hidden, inner = part.hidden_size, part.intermediate_size
+    layer = (
+        matrix(part.qkv_size, hidden, 1, part.qkv_bias)
+        + matrix(hidden, part.heads * part.head_dim, gpus, part.attention_output_bias)
+        + matrix(2 * inner, hidden, 1, part.mlp_bias)
+        + matrix(hidden, inner, gpus, part.mlp_bias)
+        + 2 * (hidden + part.qk_norm * part.head_dim) * _FLOAT_BYTES
+    )
+    embeddings = part.vocab_size * hidden * _HALF_BYTES * (1 if part.tied_embeddings else 2)
+    return part.layers * layer + embeddings + hidden * _FLOAT_BYTES
+
+
+def kv_bytes_per_token(model: Dimensions, gpus: int = 1, kv_cache_dtype: str = "auto") -> int:
+    """On each GPU. In 8 bits, a head's key and its value each have a float32 scale.
+
+    A layer with a sliding window keeps every token, as the others do.
+    """
+    element_bytes = {"int8": 1, "fp8": 1, "float32": _FLOAT_BYTES}.get(kv_cache_dtype, _HALF_BYTES)
+    head_bytes = model.head_dim * element_bytes + (element_bytes == 1) * _FLOAT_BYTES
+    return 2 * model.layers * shard(model, gpus).kv_heads * head_bytes
+
+
+def step_bytes(
+    model: Dimensions, gpus: int, logit_rows: int, step_tokens: int, quantization: str | None = None
+) -> int:
+    """The tensors of the largest step, and those that the graphs keep, on each GPU."""
+    part = shard(model, gpus)
+
+    def forward(tokens: int) -> int:
+        widest = max(3 * part.intermediate_size, 2 * part.qkv_size)
+        is_expanded = bool(quantization or model.checkpoint_quantization) and tokens >= EXPAND_FROM_TOKENS
+        expanded = is_expanded * max(2 * part.intermediate_size, part.qkv_size) * part.hidden_size
+        return (tokens * (widest + 5 * part.hidden_size) + expanded) * _HALF_BYTES
+
+    logits = logit_rows * model.vocab_size * _HALF_BYTES * (1 if gpus == 1 else 3)
+    sampler = min(logit_rows, SAMPLED_ROWS) * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+    return max(forward(step_tokens), logits + sampler) + forward(min(logit_rows, MAX_GRAPH_TOKENS))
+
+
+def overhead_bytes(
+    model: Dimensions, gpus: int, logit_rows: int, step_tokens: int, quantization: str | None = None
+) -> int:
+    """All but weights and KV that counts against `--gpu-memory-utilization`, on each GPU.
+
+    `logit_rows` is the sequence limit, times one more than the guessed tokens where there are any.
+    """
+    fixed = SPARE_BYTES + _LIBRARY_BYTES + (gpus > 1) * _NCCL_BYTES
+    return fixed + step_bytes(model, gpus, logit_rows, step_tokens, quantization)
+
+
+def draft_bytes(draft: Dimensions, seqs: int, step_tokens: int, quantization: str | None = None) -> int:
+    """A draft model runs whole on the first GPU. Its `kv_bytes_per_token` come out of the pool."""
+    quantization = None if draft.checkpoint_quantization else quantization
+    return weights_bytes(draft, 1, quantization) + step_bytes(draft, 1, seqs, step_tokens, quantization)

@@ -1,0 +1,1 @@
+"""The programs that run in users' pods: inspection, the download and the sidecar."""

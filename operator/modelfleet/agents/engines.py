@@ -1,0 +1,118 @@
+"""What the attendant asks of each engine that needs one."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+_ANSWER_SECONDS = 30
+_LOAD_SECONDS = 3600
+_HEADER_MEBIBYTES = 64  # The inspection refuses a longer header.
+_LLAMACPP_REQUESTS = re.compile(r"^llamacpp:requests_(?:processing|deferred) (\S+)$", re.MULTILINE)
+
+
+class Unservable(Exception):
+    """The engine answers, and will not serve the model as planned."""
+
+
+class EngineClient(Protocol):
+    """Each method raises OSError while the engine does not answer."""
+
+    def load(self) -> None:
+        """Return once the model is in memory."""
+
+    def is_loaded(self) -> bool: ...
+
+    def is_drained(self) -> bool:
+        """Whether no request is left. It is asked only of an engine that is about to stop."""
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    url: str
+
+    def load(self) -> None:
+        """It loads its model by itself."""
+
+    def is_loaded(self) -> bool:
+        return bool(_call(f"{self.url}/health"))
+
+    def is_drained(self) -> bool:
+        return not any(map(float, _LLAMACPP_REQUESTS.findall(_call(f"{self.url}/metrics"))))
+
+
+@dataclass(frozen=True)
+class Ollama:
+    url: str
+    name: str
+    file: Path
+    blobs: Path
+    parameters: dict[str, int]
+    embeds: bool
+    chat: dict[str, str] | None
+    """Its template, or its renderer and parser. Empty to have Ollama find one; None if it needs none."""
+
+    def load(self) -> None:
+        digest = hashlib.sha256(f"{self.file} {self.chat}".encode()).hexdigest()
+        try:
+            if not (self.blobs / f"sha256-{digest}").is_symlink():
+                self._create(digest)
+            self._ask("embed" if self.embeds else "generate")
+        except HTTPError as error:
+            raise Unservable(
+                f"Ollama can't load {self.file}: {error.read(1000).decode(errors='replace')}"
+            ) from None
+        if self.parameters["num_gpu"] and any(not model["size_vram"] for model in self._loaded()):
+            raise Unservable(
+                "Ollama found no GPU, and loaded the model on the CPU. Check the driver and the image."
+            )
+
+    def _create(self, digest: str) -> None:
+        """Ollama takes a blob's name on trust, so the weights are neither copied nor read twice.
+
+        It sets the blob's times, which a read-only volume forbids. So it is shown a sparse copy of the
+        header, and a link to the weights then takes that copy's place.
+        """
+        blob, link = self.blobs / f"sha256-{digest}", self.blobs / "link"
+        self.blobs.mkdir(parents=True, exist_ok=True)
+        with self.file.open("rb") as weights, blob.open("wb") as copy:
+            for _ in range(_HEADER_MEBIBYTES):
+                copy.write(weights.read(1 << 20))
+            copy.truncate(self.file.stat().st_size)
+        files = {"model.gguf": f"sha256:{digest}"}
+        self._ask("create", files=files, parameters=self.parameters, **(self.chat or {}))
+        # It would send each conversation as bare text, and the answers would be nonsense.
+        if self.chat == {} and json.loads(self._ask("show")).get("template") in (None, "{{ .Prompt }}"):
+            raise Unservable("Ollama has no prompt template for this model. Use runtime: llamacpp.")
+        link.unlink(missing_ok=True)
+        link.symlink_to(self.file)
+        link.replace(blob)
+
+    def is_loaded(self) -> bool:
+        return bool(self._loaded())
+
+    def is_drained(self) -> bool:
+        # It counts no requests aloud, but unloads a model that has expired once the last one ends.
+        if self._loaded():
+            self._ask("generate", keep_alive=0)
+        return not self._loaded()
+
+    def _loaded(self) -> list[dict[str, Any]]:
+        models = json.loads(_call(f"{self.url}/api/ps"))["models"]
+        return [model for model in models if model["name"] == f"{self.name}:latest"]
+
+    def _ask(self, route: str, **fields: object) -> str:
+        return _call(
+            f"{self.url}/api/{route}", {"model": self.name, "stream": False, **fields}, _LOAD_SECONDS
+        )
+
+
+def _call(url: str, body: object = None, timeout_seconds: float = _ANSWER_SECONDS) -> str:
+    data = None if body is None else json.dumps(body).encode()
+    request = Request(url, data, {"Content-Type": "application/json"})
+    with build_opener(ProxyHandler({})).open(request, timeout=timeout_seconds) as reply:
+        return str(reply.read().decode(errors="replace"))

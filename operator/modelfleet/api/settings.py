@@ -1,0 +1,119 @@
+"""The chart's values, as far as the operator and the offline commands read them."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from modelfleet.api.base import Json, Record
+from modelfleet.api.spec import RuntimeName
+from modelfleet.api.units import Duration, Memory
+
+VERSION = "0.1.0"
+
+
+class Images(Record):
+    registry: str = ""
+    tag: str = ""
+
+
+class RuntimeSettings(Record):
+    image: str = ""
+    cpu_image: str = ""
+    """For services with `hardware.cpu`. Default: `image`, if that is set."""
+
+
+class Hub(Record):
+    endpoint: str = ""
+    proxy: str = Field("", pattern=r"^(https?://\S+)?$")
+    no_proxy: str = ""
+    ca_bundle: str = Field("", pattern=r"^$|-----BEGIN CERTIFICATE-----", max_length=100_000)
+
+
+class PrometheusSettings(Record):
+    url: str = Field("", pattern=r"^(https?://[^\s/]+\S*)?$")
+
+
+class _GpuValues(Record):
+    """A mistyped key here would quietly change plans, so it is refused."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class GpuCard(_GpuValues):
+    memory: Memory
+    """As `nvidia-smi` reports it."""
+    gigabytes_per_second: float | None = Field(None, gt=0)
+    teraflops: float | None = Field(None, gt=0)
+    """Dense, at 16 bits."""
+    compute_capability: float | None = Field(None, gt=0)
+    products: list[str] = Field([])
+    """Values of the nodes' product label."""
+    resource: str = "nvidia.com/gpu"
+
+
+class Taint(_GpuValues):
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+
+class GpuPool(_GpuValues):
+    """Nodes that an autoscaler starts on demand, and that may all be gone."""
+
+    gpu: str
+    node_labels: dict[str, str] = Field(min_length=1)
+    gpus_per_node: int = Field(1, ge=1, le=64)
+    max_nodes: int | None = Field(None, ge=0, le=100_000)
+    taints: list[Taint] = Field([])
+    resource: str | None = None
+
+
+class Gpus(_GpuValues):
+    cards: dict[str, GpuCard] = Field({})
+    prices: dict[str, Annotated[float, Field(ge=0)]] = Field({})
+    """Of one GPU for an hour, in any one currency."""
+    pools: list[GpuPool] = Field([])
+
+
+class GatewayQueue(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    size: int = Field(1024, ge=1)
+    timeout: Duration = "60s"
+    wake_timeout: Duration = "10m"
+
+
+class Gateway(Record):
+    url: str = ""
+    """Where clients reach it. The chart always gives one."""
+    queue: GatewayQueue = Field(default_factory=GatewayQueue)
+    silence_timeout: Duration = "10m"
+    max_body_size: Memory = "16Mi"
+    drain_seconds: int = Field(600, ge=0)
+
+
+class NetworkPolicy(Record):
+    enabled: bool = False
+    prometheus: list[Json] = Field([])
+    """NetworkPolicyPeers."""
+
+
+class Settings(Record):
+    image: Images = Field(default_factory=Images)
+    default_runtime: RuntimeName = "bundled"
+    engine_updates: Literal["manual", "rolling"] = "manual"
+    namespaces: list[str] = Field([])
+    """Empty for all."""
+    network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)
+    runtimes: dict[str, RuntimeSettings] = Field({})
+    hub: Hub = Field(default_factory=Hub)
+    prometheus: PrometheusSettings = Field(default_factory=PrometheusSettings)
+    release_namespace: str = ""
+    """Where the gateway's pods are. The chart fills it in."""
+    gpus: Gpus = Field(default_factory=Gpus)
+    gateway: Gateway = Field(default_factory=Gateway)
+
+    def own_image(self, name: str) -> str:
+        """One of the images that `make images` builds."""
+        registry = self.image.registry.rstrip("/") or "localhost"
+        return f"{registry}/modelfleet-{name}:{self.image.tag or VERSION}"

@@ -1,0 +1,37 @@
+"""The GPUs that a service's pods hold, and what they cost."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from modelfleet.api.base import Json
+from modelfleet.api.names import COMPONENT_LABEL, REVISION_LABEL
+from modelfleet.hardware.cards import Card, Catalogue
+from modelfleet.sizing.shape import PodShape
+
+
+@dataclass(frozen=True)
+class Holdings:
+    pods: int
+    gpus: int
+    cost_per_hour: float | None
+    """None where a card has no price, as on the CPU."""
+
+
+def holdings_of(pods: Iterable[Json], revisions: Iterable[Json], catalogue: Catalogue) -> Holdings:
+    """A pod holds its GPUs from when it has a node, so loading and draining count. Prices are today's."""
+    cards = {one["metadata"]["name"]: PodShape.model_validate(one["data"]["shape"]).gpu for one in revisions}
+    held = [
+        cards.get(labels.get(REVISION_LABEL))
+        for pod in pods
+        if (labels := pod["metadata"].get("labels", {})).get(COMPONENT_LABEL) == "engine"
+        and pod["spec"].get("nodeName")
+        and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+    ]
+    prices = {
+        gpu.name: catalogue.price(Card(gpu.name, 0, whole=gpu.whole_card or "", fraction=gpu.card_fraction))
+        for gpu in cards.values()
+        if gpu
+    }
+    costs = [gpu.count * price for gpu in held if gpu and (price := prices[gpu.name]) is not None]
+    is_priced = len(costs) == len(held) and any(price is not None for price in prices.values())
+    return Holdings(len(held), sum(gpu.count for gpu in held if gpu), sum(costs) if is_priced else None)

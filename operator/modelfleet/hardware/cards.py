@@ -1,0 +1,172 @@
+"""The catalogue of cards, and the many spellings of their names."""
+
+import re
+from dataclasses import dataclass, replace
+
+from modelfleet.api.settings import Settings
+from modelfleet.api.units import GIB, MIB, memory_bytes
+
+NVIDIA = "nvidia.com/gpu"
+AMD = "amd.com/gpu"
+MIG_PROFILE = r"(\d+)g\.(\d+)gb"
+
+_DRIVER_BYTES = GIB // 2
+_SLICE_SHARE_OF_NAME = 0.95  # A "5gb" slice has 4864 MiB.
+_BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One device's peaks, as on its data sheet."""
+
+    bytes_per_second: float
+    flops: float
+
+    def shared_by(self, gpus: int) -> "Speed":
+        """Of GPUs that hold a model's layers between them, and so work in turn."""
+        return Speed(self.bytes_per_second / gpus, self.flops / gpus)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    memory_bytes: int
+    """As `nvidia-smi` and the node's label give it."""
+    speed: Speed | None = None
+    compute_capability: float | None = None
+    products: tuple[str, ...] = ()
+    """Values of the node's product label."""
+    resource: str = NVIDIA
+    variant: str = ""
+    """The word, such as `pcie`, that tells it from the usual card of this name."""
+    whole: str = ""
+    """For a slice or a share, the name of the card that it is part of."""
+    sharers: int = 1
+    """Pods that take turns on it, with nothing to keep them from each other's memory."""
+    fraction: float = 1
+    """Its part of the whole card's price."""
+
+    @property
+    def usable_bytes(self) -> int:
+        """What CUDA reports as the total."""
+        is_slice = self.whole and self.sharers == 1
+        return self.memory_bytes if is_slice else max(self.memory_bytes - _DRIVER_BYTES, 1)
+
+
+def _card(name: str, mib: int, gb_s: float, tflops: float, capability: float | None, *products: str) -> Card:
+    return Card(name, mib * MIB, Speed(gb_s * 1e9, tflops * 1e12), capability, products)
+
+
+# Memory as the driver reports it; bandwidth in GB/s; dense 16-bit TFLOP/s.
+_USUAL = (
+    _card("T4", 15360, 300, 65, 7.5, "Tesla-T4"),
+    _card("L4", 23034, 300, 121, 8.9, "NVIDIA-L4"),
+    _card("A10G", 23028, 600, 70, 8.6, "NVIDIA-A10G"),
+    _card("L40S", 46068, 864, 362, 8.9, "NVIDIA-L40S"),
+    _card("RTX-3090", 24576, 936, 71, 8.6, "NVIDIA-GeForce-RTX-3090"),
+    _card("RTX-4090", 24564, 1008, 165, 8.9, "NVIDIA-GeForce-RTX-4090"),
+    _card("A100-40GB", 40960, 1550, 312, 8.0, "NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"),
+    _card("A100-80GB", 81920, 2039, 312, 8.0, "NVIDIA-A100-SXM4-80GB"),
+    _card("H100", 81559, 3350, 989, 9.0, "NVIDIA-H100-80GB-HBM3"),
+    _card("H200", 143771, 4800, 989, 9.0, "NVIDIA-H200", "NVIDIA-H200-NVL"),
+    _card("H20", 97871, 4096, 148, 9.0, "NVIDIA-H20"),
+    _card("B200", 183359, 7700, 2250, 10.0, "NVIDIA-B200"),
+)
+# Planned on only where a node, a pool or the manifest names them.
+_OTHERS = (
+    replace(_card("A100-80GB", 81920, 1935, 312, 8.0, "NVIDIA-A100-80GB-PCIe"), variant="pcie"),
+    replace(_card("H100", 81559, 2000, 756, 9.0, "NVIDIA-H100-PCIe"), variant="pcie"),
+    replace(_card("H100", 95830, 3900, 835, 9.0, "NVIDIA-H100-NVL"), variant="nvl"),
+    replace(_card("MI300X", 196608, 5300, 1307, None, "AMD_Instinct_MI300X_OAM"), resource=AMD),
+)
+
+
+def words(spelling: str) -> list[str]:
+    """A name's parts, less its case, punctuation and brand."""
+    spaced = re.sub(r"rtx(?=\d)", "rtx ", spelling.lower())
+    return [word for word in re.findall(r"[a-z0-9]+", spaced) if word not in _BRANDS]
+
+
+def slice_of(card: Card, profile: str, memory: int | None = None) -> Card:
+    """A MIG slice such as `1g.5gb`: sevenths of the arithmetic, and bandwidth that follows memory."""
+    found = re.search(MIG_PROFILE, profile)
+    assert found
+    sevenths = int(found[1]) / 7
+    memory = memory or int(int(found[2]) * GIB * _SLICE_SHARE_OF_NAME)
+    share = min(1, memory / card.memory_bytes) if card.memory_bytes else sevenths
+    speed = card.speed and Speed(card.speed.bytes_per_second * share, card.speed.flops * sevenths)
+    return replace(
+        card,
+        name=f"{card.name}-MIG-{profile}",
+        memory_bytes=memory,
+        speed=speed,
+        products=tuple(f"{product}-MIG-{profile}" for product in card.products),
+        whole=card.name,
+        fraction=share,
+    )
+
+
+def share_of(card: Card, sharers: int) -> Card:
+    speed = card.speed and Speed(card.speed.bytes_per_second / sharers, card.speed.flops / sharers)
+    return replace(
+        card,
+        name=f"{card.name}-SHARED",
+        speed=speed,
+        whole=card.whole or card.name,
+        sharers=sharers,
+        fraction=card.fraction / sharers,
+    )
+
+
+class Catalogue:
+    def __init__(self, settings: Settings) -> None:
+        self._added = [
+            Card(
+                name,
+                memory_bytes(card.memory),
+                Speed(card.gigabytes_per_second * 1e9, card.teraflops * 1e12)
+                if card.gigabytes_per_second and card.teraflops
+                else None,
+                card.compute_capability,
+                tuple(card.products),
+                card.resource,
+            )
+            for name, card in settings.gpus.cards.items()
+        ]
+        replaced = [words(card.name) for card in self._added]
+        self.cards = [*(card for card in _USUAL if words(card.name) not in replaced), *self._added]
+        self._prices = settings.gpus.prices
+
+    def find(self, spelling: str, memory: int | None = None) -> list[Card]:
+        """The cards that a name may mean: `A100` is two, unless the memory tells them apart."""
+        if mig := re.fullmatch(rf"(.+?)[-_ ]mig[-_ ]({MIG_PROFILE}\S*)", spelling.strip().lower()):
+            return [slice_of(card, mig[2]) for card in self.find(mig[1])]
+        said = words(spelling)
+        for card in self._added:
+            if said in map(words, (card.name, *card.products)):
+                return [card]
+        sizes = [int(word[:-2]) * GIB for word in said if re.fullmatch(r"\d+gb", word)]
+        named = [card for card in (*_USUAL, *_OTHERS) if _is_named(card, said)]
+        if sizes or (memory and len({card.name for card in named}) > 1):
+            size = sizes[0] if sizes else memory or 0
+            named = [card for card in named if 0.85 < card.memory_bytes / size < 1.15]
+        variants = [card for card in named if card.variant in said]
+        found = variants or [card for card in named if not card.variant]
+        # A card in the chart's values replaces the catalogue's of that name.
+        added = {tuple(words(card.name)): card for card in self._added}
+        return [added.get(tuple(words(card.name)), card) for card in found]
+
+    def price(self, card: Card) -> float | None:
+        for name, fraction in ((card.name, 1.0), (card.whole, card.fraction)):
+            for spelling, price in self._prices.items():
+                if words(spelling) == words(name) or [name] == [each.name for each in self.find(spelling)]:
+                    return price * fraction
+        return None
+
+
+def _is_named(card: Card, said: list[str]) -> bool:
+    own = [word for word in words(card.name) if not word.endswith("gb") and word != "rtx"]
+    # Beside the model, only words for its form or memory: a "4090 D" or an "H20-3e" is another card.
+    others = [word for word in said if word not in own]
+    harmless = r"rtx|sxm\d?|pcie|nvl|hbm\d?e?|oam|mega|\d+gb"
+    return set(own) <= set(said) and all(re.fullmatch(harmless, word) for word in others)

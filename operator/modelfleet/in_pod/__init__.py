@@ -1,1 +1,0 @@
-"""Programs that run beside an engine, from the operator's image."""

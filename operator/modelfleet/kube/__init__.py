@@ -1,0 +1,1 @@
+"""The Kubernetes client: login, paging, watches and the Lease."""

@@ -1,0 +1,57 @@
+"""A config as the bundled engine reads it, so that the planner refuses and counts what the engine will."""
+
+import re
+
+from modelfleet.api.base import Json
+from modelfleet.model.facts import BundledLayout, ModelFacts, Packing
+from modelfleet_engine.spec.config import parse_config
+from modelfleet_engine.spec.errors import StartupError
+from modelfleet_engine.spec.footprint import CheckpointQuantization, Dimensions
+
+_MOST_REFUSAL_CHARACTERS = 160  # A report holds 4 KB.
+
+
+def read_layout(config: Json) -> BundledLayout:
+    try:
+        read = parse_config(config)
+    except StartupError as error:
+        lacks = re.search(r"does not support (.*)\. Use runtime", str(error))
+        refusal = f"run {lacks[1]}" if lacks else f"read this model: {error}"
+        return BundledLayout(refusal=refusal[:_MOST_REFUSAL_CHARACTERS])
+    sizes, stored = read.dimensions, read.dimensions.checkpoint_quantization
+    return BundledLayout(
+        context_tokens=read.max_position_embeddings,
+        qkv_bias=sizes.qkv_bias,
+        attention_output_bias=sizes.attention_output_bias,
+        mlp_bias=sizes.mlp_bias,
+        qk_norm=sizes.qk_norm,
+        packing=stored
+        and Packing(
+            method=stored.method,
+            bits=stored.bits,
+            group_columns=stored.group_columns,
+            reordered=stored.reordered,
+        ),
+    )
+
+
+def dimensions(model: ModelFacts) -> Dimensions:
+    layout = model.bundled
+    return Dimensions(
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
+        intermediate_size=model.intermediate_size,
+        layers=model.layers,
+        heads=model.heads,
+        kv_heads=model.kv_heads,
+        head_dim=model.head_dim,
+        tied_embeddings=model.tied_embeddings,
+        checkpoint_bytes_per_weight=model.dtype_bytes,
+        qkv_bias=layout.qkv_bias,
+        attention_output_bias=layout.attention_output_bias,
+        mlp_bias=layout.mlp_bias,
+        qk_norm=layout.qk_norm,
+        checkpoint_quantization=CheckpointQuantization(**layout.packing.model_dump())
+        if layout.packing
+        else None,
+    )

@@ -1,0 +1,53 @@
+"""What the inspection Job tells the operator, through a termination message of at most 4 KB."""
+
+import json
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from modelfleet.api.base import Record
+from modelfleet.model.facts import ModelFacts
+
+MOST_BYTES = 4096
+_MESSAGE_CHARACTERS = 600  # Escaped, each may take six bytes.
+
+Reason = Literal[
+    "ModelNotFound", "ModelAccessDenied", "ModelUnsupported", "ModelUnreadable", "HubUnreachable"
+]
+
+
+class Failure(Record):
+    reason: str
+    message: str
+
+
+class Report(Record):
+    version: int = 1
+    facts: ModelFacts | None = None
+    failure: Failure | None = None
+
+    @model_validator(mode="after")
+    def _has_one_outcome(self) -> Self:
+        if (self.facts is None) == (self.failure is None):
+            raise ValueError("a report has either facts or a failure")
+        return self
+
+    def to_text(self) -> str:
+        report = self
+        if self.failure:
+            message = self.failure.message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()
+            report = self.model_copy(update={"failure": Failure(reason=self.failure.reason, message=message)})
+        text = json.dumps(report.to_json(), separators=(",", ":"), ensure_ascii=False)
+        if len(text.encode()) < MOST_BYTES:
+            return text
+        message = "The model's description is too long to report. Check its config.json and file names."
+        return Report(failure=Failure(reason="ModelUnreadable", message=message)).to_text()
+
+
+class InspectionError(Exception):
+    """The message names the cause and the fix, and never holds the token."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message

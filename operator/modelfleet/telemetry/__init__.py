@@ -1,0 +1,1 @@
+"""Reads the metrics of engines and gateways, directly or through Prometheus."""

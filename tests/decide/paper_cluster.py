@@ -1,0 +1,138 @@
+"""A stand-in for Kubernetes with a clock of its own, to play hours of a rollout against `decide`."""
+
+import copy
+import itertools
+from collections import defaultdict
+from datetime import UTC, datetime, timedelta
+
+from modelfleet.api import kinds
+from modelfleet.api.names import REVISION_LABEL
+from modelfleet.api.settings import Settings
+from modelfleet.decide.service import decide
+from modelfleet.decide.snapshot import ClusterCapacity, Snapshot
+from modelfleet.decide.writes import Apply, Merge
+from tests.sizing.cases import node
+
+READY = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
+
+
+class PaperCluster:
+    """One node a card, and one service. A pod is ready a minute after it finds room."""
+
+    def __init__(self, gpus, **spec):
+        self.gpus, self.taken = gpus, defaultdict(int)
+        self.spec = {"model": "test/llama", "runtime": "vllm"} | spec
+        self.settings = Settings()
+        self.now, self.status, self.pods = datetime(2026, 1, 1, tzinfo=UTC), {}, []
+        self.objects, self.update = defaultdict(dict), None
+        self.refuses = lambda body: False
+        self.start = lambda pod: READY
+        self._numbers = itertools.count()
+        self.run(5)
+
+    def run(self, minutes, **edits):
+        """Returns the fewest GPUs that ready pods ever held."""
+        self.spec = self.spec | edits
+        serving = []
+        for _ in range(minutes):
+            self._reconcile()
+            self._replicate()
+            self._schedule()
+            self.now += timedelta(minutes=1)
+            serving.append(sum(pod["gpu"]["count"] for pod in self.pods if pod["status"] is READY))
+        return min(serving)
+
+    def ready(self):
+        """Pods, by their revision's number."""
+        return {
+            self.objects[kinds.REVISIONS][name]["revision"]: deployment["status"]["readyReplicas"]
+            for name, deployment in self.objects[kinds.DEPLOYMENTS].items()
+        }
+
+    def stamp(self, minutes_ahead=0):
+        return (self.now + timedelta(minutes=minutes_ahead)).isoformat()
+
+    def _reconcile(self):
+        meta = {"namespace": "default", "name": "chat", "uid": "1", "generation": 1}
+        snapshot = Snapshot(
+            resource={"metadata": meta, "spec": self.spec, "status": self.status},
+            now=self.now,
+            stored_revisions=self.objects[kinds.REVISIONS],
+            deployments=self.objects[kinds.DEPLOYMENTS],
+            pods=self.pods,
+            capacity=ClusterCapacity(
+                [node(card, f"NVIDIA-{card}", n) for card, n in self.gpus.items()], [], []
+            ),
+            may_update=self.update is not None,
+        )
+        outcome = decide(snapshot, self.settings)
+        self.status, self.update = outcome.status.to_json(), outcome.update
+        for write in outcome.writes:
+            self._write(write, self.objects[write.kind])
+
+    def _write(self, write, stored):
+        if isinstance(write, Merge):
+            live = stored[write.name]
+            marks = live["metadata"]["annotations"] | write.patch["metadata"]["annotations"]
+            live["metadata"]["annotations"] = {key: mark for key, mark in marks.items() if mark}
+            live["revision"] = write.patch["revision"]
+        elif not isinstance(write, Apply):
+            del stored[write.meta["name"]]
+        elif not self.refuses(write.body):
+            name = write.body["metadata"]["name"]
+            live = stored.get(name, {"metadata": {"uid": name, "creationTimestamp": self.stamp()}})
+            own = {key: live["metadata"][key] for key in ("uid", "creationTimestamp")}
+            stored[name] = live | write.body | {"metadata": write.body["metadata"] | own}
+
+    def _active(self, revision=None):
+        return [
+            pod
+            for pod in self.pods
+            if revision in (None, pod["metadata"]["labels"][REVISION_LABEL])
+            and "reason" not in pod["status"]
+            and "deletionTimestamp" not in pod["metadata"]
+        ]
+
+    def _replicate(self):
+        deployments = self.objects[kinds.DEPLOYMENTS]
+        for name in deployments.keys() | {pod["metadata"]["labels"][REVISION_LABEL] for pod in self.pods}:
+            wanted = deployments[name]["spec"]["replicas"] if name in deployments else 0
+            pods = sorted(self._active(name), key=lambda pod: "nodeName" not in pod["spec"])
+            for pod in pods[wanted:]:
+                pod["metadata"]["deletionTimestamp"] = self.stamp(pod.get("drain_minutes", 0))
+                pod["status"] = {}
+            self.pods += [self._new_pod(name) for _ in range(wanted - len(pods))]
+        self.pods = [
+            pod
+            for pod in self.pods
+            if pod["metadata"].get("deletionTimestamp", "~") > self.stamp()
+            or pod["spec"].get("nodeName") == "lost"
+        ]
+
+    def _new_pod(self, revision):
+        pod = copy.deepcopy(self.objects[kinds.DEPLOYMENTS][revision]["spec"]["template"])
+        name = f"pod-{next(self._numbers)}"
+        pod["metadata"] |= {"name": name, "uid": name, "creationTimestamp": self.stamp()}
+        no_room = {"reason": "Unschedulable", "message": "1 Insufficient nvidia.com/gpu"}
+        return pod | {
+            "gpu": self.objects[kinds.REVISIONS][revision]["data"]["shape"]["gpu"],
+            "status": {"conditions": [{"type": "PodScheduled", "status": "False"} | no_room]},
+        }
+
+    def _schedule(self):
+        for pod in self._active():
+            card = pod["gpu"]["name"]
+            here = (p for p in self.pods if p["spec"].get("nodeName") == card and "reason" not in p["status"])
+            free = self.gpus[card] - self.taken[card] - sum(p["gpu"]["count"] for p in here)
+            if "nodeName" not in pod["spec"] and free >= pod["gpu"]["count"]:
+                pod["spec"]["nodeName"] = card
+                starting = {"type": "Ready", "status": "False", "lastTransitionTime": self.stamp()}
+                pod["status"] = {"conditions": [starting]}
+            elif "nodeName" in pod["spec"] and pod["status"] is not READY:
+                pod["status"] = self.start(pod)
+        for name, deployment in self.objects[kinds.DEPLOYMENTS].items():
+            pods = self._active(name)
+            deployment["status"] = {
+                "replicas": len(pods),
+                "readyReplicas": sum(pod["status"] is READY for pod in pods),
+            }

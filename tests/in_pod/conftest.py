@@ -1,3 +1,0 @@
-from tests.inspection.conftest import hub
-
-__all__ = ["hub"]

@@ -1,0 +1,47 @@
+import pytest
+
+from modelfleet.runtimes.vllm_dialect import METRICS
+from modelfleet.scaling.load import PodLoad, TokenRates
+from modelfleet.telemetry.gauges import PodMetrics, TokenCounts, read_load
+from tests.outside_data import DATA
+
+QUEUE = 'vllm:num_requests_waiting{engine="0"} 3.0\nvllm:num_requests_waiting_by_reason{reason="x"} 3.0\n'
+NEW, OLD = "vllm:kv_cache_usage_perc 0.5\n", "vllm:gpu_cache_usage_perc 0.5\n"
+REAL = DATA / "metrics/vllm-0.32.txt"
+
+
+@pytest.mark.parametrize(
+    ("gauges", "kv"),
+    [(NEW, 0.5), (OLD, 0.5), (NEW + OLD, 0.5), ("", None), ("vllm:kv_cache_usage_perc NaN", None)],
+)
+def test_kv_use_is_read_once_under_either_name(gauges, kv):
+    assert read_load(QUEUE + gauges, METRICS) == PodLoad(waiting=3, kv_utilization=kv)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", '{"waiting": 0}', "<html>", NEW, "vllm:num_requests_waiting{a= 1", "vllm:num_requests_waiting +Inf"],
+)
+def test_an_unreadable_scrape_is_unknown_not_idle(text):
+    assert read_load(text, METRICS) is None
+
+
+def test_capacity_comes_from_blocks_where_tokens_are_not_given():
+    info = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="100",kv_cache_size_tokens="None"} 1\n'
+    assert read_load(QUEUE + info, METRICS).kv_cache_tokens == 1600
+
+
+@pytest.mark.skipif(not REAL.exists(), reason="vLLM's recorded metrics are not beside the checkout")
+def test_real_vllm_metrics_are_read():
+    assert read_load(REAL.read_text(), METRICS) == PodLoad(3, 29, pytest.approx(0.2928, abs=1e-4), 23296)
+    assert PodMetrics.parse(REAL.read_text(), METRICS).token_counts() == TokenCounts(4872, 1395, 0)
+
+
+def test_tokens_found_in_the_prefix_cache_are_not_work():
+    text = "vllm:prompt_tokens_total 900\nvllm:prefix_cache_hits_total 600\nvllm:generation_tokens_total 80\n"
+    counts = PodMetrics.parse(text, METRICS).token_counts()
+    assert counts.rates_since(TokenCounts(100, 20, 0), seconds=2) == TokenRates(100, 30, 300)
+
+
+def test_a_restarted_engine_has_no_rate():
+    assert TokenCounts(5, 5, 0).rates_since(TokenCounts(900, 80, 0), seconds=2) is None
