@@ -1,9 +1,11 @@
 """Polls every gateway pod's `/load`, once for the whole fleet."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import aiohttp
@@ -14,28 +16,69 @@ from modelfleet.api.base import Json, Record
 from modelfleet.api.identity import ServiceKey
 from modelfleet.decide.snapshot import pod_address, true_condition
 from modelfleet.kube.client import ApiError, Kube
-from modelfleet.scaling.load import GatewayLoad
+from modelfleet.scaling.load import GatewayLoad, RequestCounts
 from modelfleet.telemetry.scrape import fetch_text
 
 _SELECTOR = "app.kubernetes.io/name=modelfleet,app.kubernetes.io/component=gateway"
 _ADMIN_PORT = 9090
 _LIST_SECONDS = 4
 _TIMEOUT_SECONDS = 1.5
+# Decoding JSON blocks the event loop for a time that grows with its values. A service takes about ten.
+_MOST_JSON_VALUES = 100_000
+_MOST_REVISIONS = 32
 
 log = logging.getLogger(__name__)
 
-_Count = Annotated[float, Field(ge=0, le=1e18)]
+_Gauge = Annotated[float, Field(ge=0, le=1e9, strict=True)]
+_Counter = Annotated[float, Field(ge=0, le=1e18, strict=True)]
 
 
-class _Counts(Record):
-    held: _Count = 0
-    in_flight: _Count = 0
-    requests_total: _Count = 0
-    prompt_tokens_total: _Count = 0
+class _RevisionCounts(Record):
+    attempts_total: _Counter = 0
+    failures_total: _Counter = 0
 
 
-class _Answer(Record):
-    services: dict[str, _Counts]
+class _ServiceCounts(Record):
+    """One gateway pod's figures for one service. The totals count from the start of its process."""
+
+    held: _Gauge = 0
+    in_flight: _Gauge = 0
+    requests_total: _Counter = 0
+    prompt_tokens_total: _Counter = 0
+    revisions: dict[str, _RevisionCounts] = Field(default_factory=dict)
+
+
+@dataclass
+class _ServiceTotals:
+    """Adds up what each gateway pod's counters gain, so that the totals outlive the pods."""
+
+    requests: float = 0
+    prompt_tokens: float = 0
+    revisions: dict[str, RequestCounts] = field(default_factory=dict)
+    """The revisions that had requests most recently, with the latest last."""
+    last_counts: dict[str, _ServiceCounts] = field(default_factory=dict)
+    """Each pod's last answer, by the pod's uid."""
+
+    def add(self, uid: str, now: _ServiceCounts) -> None:
+        # A pod's first answer adds nothing, because its totals may cover days.
+        before, self.last_counts[uid] = self.last_counts.get(uid, now), now
+        if now.requests_total < before.requests_total:
+            before = _ServiceCounts()  # The gateway has restarted.
+        self.requests += now.requests_total - before.requests_total
+        self.prompt_tokens += max(0, now.prompt_tokens_total - before.prompt_tokens_total)
+        for name, counts in now.revisions.items():
+            self._add_revision(name, before.revisions.get(name) or _RevisionCounts(), counts)
+
+    def _add_revision(self, name: str, before: _RevisionCounts, now: _RevisionCounts) -> None:
+        attempts = now.attempts_total - before.attempts_total
+        failures = now.failures_total - before.failures_total
+        if min(attempts, failures) < 0:  # The gateway has begun this revision's counts again.
+            attempts, failures = now.attempts_total, now.failures_total
+        if attempts or failures:
+            total = self.revisions.pop(name, RequestCounts())
+            self.revisions[name] = RequestCounts(total.attempts + attempts, total.failures + failures)
+            if len(self.revisions) > _MOST_REVISIONS:
+                del self.revisions[next(iter(self.revisions))]
 
 
 @dataclass(frozen=True)
@@ -46,13 +89,12 @@ class GatewayPod:
 
 
 class Gateways:
+    """Finds the gateway's pods and sums their counts for each service."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self.pods: list[GatewayPod] = []
-        self._answers: dict[str, _Answer] = {}
-        """Each pod's last, by uid."""
-        self._totals: dict[ServiceKey, tuple[float, float]] = {}
-        """Requests and prompt tokens, summed here so that they outlive the pods."""
+        self._totals: dict[ServiceKey, _ServiceTotals] = {}
 
     async def keep_finding_pods(self, kube: Kube, namespace: str) -> None:
         was_failing = False
@@ -67,48 +109,52 @@ class Gateways:
             await asyncio.sleep(_LIST_SECONDS)
 
     async def poll(self, keys: Collection[ServiceKey]) -> dict[ServiceKey, GatewayLoad]:
-        """Empty if no pod answers."""
+        """Return each service's load. A service is left out if no pod gave usable counts for it."""
         pods = self.pods
-        answers = await asyncio.gather(*map(self._ask, pods))
-        heard = {pod.uid: answer for pod, answer in zip(pods, answers, strict=True) if answer}
-        # One that is not ready gets no new requests, and may well have exited.
-        is_complete = all(pod.uid in heard for pod in pods if pod.is_ready)
-        self._totals = {key: self._totals_after(key, heard) for key in keys}
-        self._answers = {pod.uid: a for pod in pods if (a := heard.get(pod.uid, self._answers.get(pod.uid)))}
-        if not heard:
-            return {}
-        loads = {}
-        for key in keys:
-            counts = [_counts_of(key, answer) for answer in heard.values()]
-            held, in_flight = sum(c.held for c in counts), sum(c.in_flight for c in counts)
-            loads[key] = GatewayLoad(held, in_flight, *self._totals[key], is_complete)
+        answers = await asyncio.gather(*(self._ask(pod, keys) for pod in pods))
+        self._totals = {key: self._totals.get(key) or _ServiceTotals() for key in keys}
+        uids, loads = {pod.uid for pod in pods}, {}
+        for key, totals in self._totals.items():
+            heard = {pod.uid: answer[key] for pod, answer in zip(pods, answers, strict=True) if key in answer}
+            totals.last_counts = {uid: counts for uid, counts in totals.last_counts.items() if uid in uids}
+            for uid, counts in heard.items():
+                totals.add(uid, counts)
+            if heard:
+                loads[key] = GatewayLoad(
+                    held=sum(counts.held for counts in heard.values()),
+                    in_flight=sum(counts.in_flight for counts in heard.values()),
+                    requests_total=totals.requests,
+                    prompt_tokens_total=totals.prompt_tokens,
+                    # A pod that is not ready gets no new requests, and may well have exited.
+                    is_complete=all(pod.uid in heard for pod in pods if pod.is_ready),
+                    revisions=dict(totals.revisions),
+                )
         return loads
 
-    def _totals_after(self, key: ServiceKey, heard: dict[str, _Answer]) -> tuple[float, float]:
-        requests, tokens = self._totals.get(key, (0, 0))
-        # A pod's first answer only sets the mark: its totals may be of days.
-        for uid in heard.keys() & self._answers.keys():
-            before, now = _counts_of(key, self._answers[uid]), _counts_of(key, heard[uid])
-            if now.requests_total < before.requests_total:
-                before = _Counts()  # It has restarted.
-            requests += now.requests_total - before.requests_total
-            tokens += max(0, now.prompt_tokens_total - before.prompt_tokens_total)
-        return requests, tokens
-
-    async def _ask(self, pod: GatewayPod) -> _Answer | None:
+    async def _ask(self, pod: GatewayPod, keys: Collection[ServiceKey]) -> dict[ServiceKey, _ServiceCounts]:
+        """Return one pod's counts, without those of a service that has an impossible figure."""
         text = await fetch_text(self._session, pod.url, _TIMEOUT_SECONDS)
-        try:
-            return _Answer.model_validate_json(text or "")
-        except ValidationError:
-            return None
+        if text is None or (services := _services_of(text)) is None:
+            return {}
+        counts = {}
+        for key in keys:
+            with suppress(ValidationError):
+                counts[key] = _ServiceCounts.model_validate(services.get(f"{key.namespace}/{key.name}", {}))
+        return counts
 
 
-def _counts_of(key: ServiceKey, answer: _Answer) -> _Counts:
-    return answer.services.get(f"{key.namespace}/{key.name}") or _Counts()
+def _services_of(text: str) -> Json | None:
+    if sum(map(text.count, ",[{")) > _MOST_JSON_VALUES:
+        return None
+    try:
+        services = json.loads(text, parse_int=float)["services"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return services if isinstance(services, dict) else None
 
 
 def _may_answer(pod: Json) -> bool:
-    """A stopping pod counts, as it holds requests while it drains."""
+    """Return whether a pod is worth polling. A stopping pod is, as it holds requests while it drains."""
     status = pod.get("status", {})
     return bool(status.get("podIP")) and status.get("phase") not in ("Failed", "Succeeded")
 
