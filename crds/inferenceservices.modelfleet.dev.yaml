@@ -61,7 +61,7 @@ spec:
         labelSelectorPath: .status.selector
     schema:
       openAPIV3Schema:
-        description: A language model, sized from its traffic and served with an OpenAI API.
+        description: An InferenceService serves one language model with an OpenAI API.
         type: object
         required:
         - spec
@@ -69,7 +69,10 @@ spec:
           spec:
             properties:
               model:
-                description: A hub id such as `Qwen/Qwen3-8B` or, for GGUF, `Qwen/Qwen3-8B-GGUF:Q4_K_M`; or `pvc://claim/path`.
+                description: 'The model to serve: a Hugging Face id such as `Qwen/Qwen3-8B`, or `pvc://claim/path`
+                  for files on a
+
+                  volume. For GGUF, a suffix such as `:Q4_K_M` picks the file.'
                 maxLength: 512
                 type: string
                 x-kubernetes-validations:
@@ -81,24 +84,27 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a branch, a tag or a commit
                   rule: self.matches(r'^[^-\s][^\n]*$')
-                description: A branch, tag or commit, resolved once. For `pvc://`, any text; a change starts a rollout.
+                description: 'The model''s branch, tag or commit, which is resolved to a commit once. Defaults to
+                  `main`. For a
+
+                  `pvc://` model it may be any text, and changing it starts a rollout.'
               tokenSecretRef:
                 properties:
                   name:
-                    description: A Secret in the service's namespace.
+                    description: The name of a Secret in the service's namespace.
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: 'must be a Kubernetes name: lower case, digits, - and .'
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                   key:
-                    description: 'The key that holds the token. Default: `token`.'
+                    description: The key in that Secret that holds the token. Defaults to `token`.
                     maxLength: 253
                     type: string
                 required:
                 - name
                 type: object
-                description: The hub token, for gated and private models.
+                description: The Secret that holds a Hugging Face token, which gated and private models need.
               runtime:
                 enum:
                 - bundled
@@ -108,48 +114,51 @@ spec:
                 - ollama
                 - tensorrt-llm
                 type: string
-                description: 'The engine that serves the model. Default: the chart''s `defaultRuntime`.'
+                description: The inference engine that serves the model. Defaults to the chart's `defaultRuntime`.
               traffic:
                 properties:
                   qps:
                     exclusiveMinimum: true
                     maximum: 1000000
                     type: number
-                    description: Mean requests a second.
+                    description: The mean number of requests per second.
                     minimum: 0
                   responseSeconds:
                     exclusiveMinimum: true
                     maximum: 86400
                     type: number
-                    description: 'Mean time of a whole response. Default: estimated from the tokens and the card.'
+                    description: The mean time that a whole response takes. By default it is estimated from the
+                      tokens and the card.
                     minimum: 0
                   peakFactor:
                     maximum: 1000
                     minimum: 1
                     type: number
-                    description: 'Peak traffic over mean traffic. Default: 2.'
+                    description: How many times higher the peak traffic is than the mean. Defaults to 2.
                   concurrency:
                     maximum: 1000000
                     minimum: 1
                     type: integer
-                    description: Requests in flight at the peak, in place of qps, responseSeconds and peakFactor.
+                    description: The number of requests in flight at the peak. Use it instead of qps, responseSeconds
+                      and peakFactor.
                   promptTokens:
                     maximum: 16777216
                     minimum: 1
                     type: integer
-                    description: Mean tokens in a prompt.
+                    description: The mean length of a prompt, in tokens. Defaults to 1000, or to 256 for embedding
+                      and reranking.
                   outputTokens:
                     maximum: 16777216
                     minimum: 1
                     type: integer
-                    description: Mean tokens in a response.
+                    description: The mean length of a response, in tokens. Defaults to 200.
                 type: object
                 x-kubernetes-validations:
                 - message: give either concurrency, or qps with responseSeconds and peakFactor, not both
                   rule: '!has(self.concurrency) || !(has(self.qps) || has(self.responseSeconds) || has(self.peakFactor))'
                 - message: responseSeconds and peakFactor mean nothing without qps; add qps
                   rule: has(self.qps) || has(self.concurrency) || !(has(self.responseSeconds) || has(self.peakFactor))
-                description: 'The load to size for. Default: one useful replica.'
+                description: The load that the service is sized for. Without it, the plan is one replica.
               slo:
                 properties:
                   ttft:
@@ -158,16 +167,17 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a duration such as 60ms, 1.5s or 10m
                       rule: self.matches(r'^([0-9]+([.][0-9]+)?(ms|s|m|h))+$')
-                    description: Time to the first token, such as `1s`.
+                    description: The longest acceptable time to the first token, such as `1s`.
                   tpot:
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration such as 60ms, 1.5s or 10m
                       rule: self.matches(r'^([0-9]+([.][0-9]+)?(ms|s|m|h))+$')
-                    description: Time for each later token, such as `60ms`.
+                    description: The longest acceptable mean time per output token after the first, such as `60ms`.
                 type: object
-                description: Latency to size for. No default.
+                description: The latency that the service is sized and scaled for. Without it, the plan sets no
+                  latency limit.
               hardware:
                 properties:
                   gpus:
@@ -177,36 +187,43 @@ spec:
                     maxItems: 32
                     minItems: 1
                     type: array
-                    description: 'Allowed cards, preferred first, such as `[L40S, H100]`. Default: any in the cluster.'
+                    description: 'The cards that the service may use, in order of preference. By default it may
+                      use any in the
+
+                      cluster.'
                   gpusPerReplica:
                     maximum: 64
                     minimum: 1
                     type: integer
-                    description: 'GPUs in each replica, on one node. Default: planned.'
+                    description: The number of GPUs in each replica, all on one node. By default the planner chooses
+                      it.
                   cpu:
                     properties:
                       cores:
                         maximum: 1024
                         minimum: 0.01
                         type: number
-                        description: 'Cores that each replica requests; fractions are allowed. Default: 1.'
+                        description: The number of cores that each replica requests, which may be a fraction. Defaults
+                          to 1.
                       memory:
                         maxLength: 32
                         type: string
                         x-kubernetes-validations:
                         - message: must be an amount with a unit, such as 900Mi or 4Gi
                           rule: self.matches(r'^([0-9]+(?:[.][0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
-                        description: 'Each replica''s memory, such as `1Gi`. Default: planned.'
+                        description: The memory limit of each replica, such as `1Gi`. By default the planner chooses
+                          it.
                     type: object
                     x-kubernetes-validations:
                     - message: cores must be above 0
                       rule: '!has(self.cores) || self.cores > 0.0'
-                    description: Run on the CPU in place of GPUs. Never chosen unless given.
+                    description: Runs the model on the CPU instead of GPUs. The planner never chooses the CPU by
+                      itself.
                 type: object
                 x-kubernetes-validations:
                 - message: 'cpu is in place of GPUs: remove cpu, or remove gpus and gpusPerReplica'
                   rule: '!has(self.cpu) || !(has(self.gpus) || has(self.gpusPerReplica))'
-                description: What the replicas may run on.
+                description: The GPUs that the replicas may run on, or the CPU.
               engine:
                 properties:
                   maxModelLen:
@@ -215,24 +232,26 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a number from 16 to 16777216 without quotes, or like 8k (8192)
                       rule: 'type(self) == int ? self >= 16 && self <= 16777216 : self.matches(r''^[1-9][0-9]{0,3}[kK]$'')'
-                    description: 'Longest prompt plus response, in tokens; `8k` is 8192. Default: planned.'
+                    description: 'The context length: the most tokens in a prompt plus its response. `8k` means
+                      8192.'
                   maxNumSeqs:
                     maximum: 16384
                     minimum: 1
                     type: integer
-                    description: 'Most requests that a replica runs at once. Default: planned.'
+                    description: The most requests that one replica runs at once.
                   maxNumBatchedTokens:
                     maxLength: 16
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number from 16 to 16777216 without quotes, or like 8k (8192)
                       rule: 'type(self) == int ? self >= 16 && self <= 16777216 : self.matches(r''^[1-9][0-9]{0,3}[kK]$'')'
-                    description: 'Most tokens in one step. Default: planned.'
+                    description: The most tokens that the engine computes in one step. It must be at least maxNumSeqs.
                   gpuMemoryUtilization:
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
-                    description: 'Share of each GPU''s memory that the engine takes. Default: planned.'
+                    description: The share of each GPU's memory that the engine may take. It cannot be set with
+                      `hardware.cpu`.
                     minimum: 0
                   quantization:
                     enum:
@@ -240,27 +259,30 @@ spec:
                     - int4
                     - fp8
                     type: string
-                    description: Applied to the weights at load. A quantised checkpoint needs none.
+                    description: Quantises the weights as they load. Leave it out for a checkpoint that is already
+                      quantised.
                   kvCacheDtype:
                     enum:
                     - auto
                     - fp8
                     - int8
                     type: string
-                    description: 'The KV cache''s type. Default: `auto`, unquantised.'
+                    description: The data type of the KV cache. Defaults to `auto`, which does not quantise it.
                   prefixCaching:
                     type: boolean
-                    description: 'Reuse the KV cache of shared prefixes. Default: the runtime''s own.'
+                    description: Whether requests that start alike share their KV cache. By default the runtime
+                      decides.
                   speculative:
                     properties:
                       method:
-                        description: Guess tokens from the prompt (`ngram`) or with a small model (`draft`).
+                        description: 'How tokens are guessed: `ngram` copies them from the prompt, and `draft` asks
+                          a small model.'
                         enum:
                         - ngram
                         - draft
                         type: string
                       tokens:
-                        description: 'Tokens guessed in each step. Default: 4.'
+                        description: The number of tokens to guess in each step. Defaults to 4.
                         maximum: 16
                         minimum: 1
                         type: integer
@@ -271,23 +293,26 @@ spec:
                         - message: must be a hub id such as Qwen/Qwen3-8B, or pvc://claim/path; other schemes are
                             not supported
                           rule: self.matches(r'^(?:([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?(?::[A-Za-z0-9_][A-Za-z0-9._-]*)?)|https://(?:huggingface[.]co|hf[.]co)/([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?)(?:/(?:tree|blob)/([A-Za-z0-9_][A-Za-z0-9._-]*)(?:/[^?#]*)?)?/?(?:[?#].*)?|pvc://([a-z0-9][a-z0-9.-]*)((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?)$')
-                        description: The draft model.
+                        description: The draft model, written like `spec.model`. Only the method `draft` takes one.
                     required:
                     - method
                     type: object
                     x-kubernetes-validations:
                     - message: method draft needs a model, and method ngram takes none
                       rule: (self.method == 'draft') == has(self.model)
-                    description: Speculative decoding.
+                    description: Turns on speculative decoding, which guesses several tokens and checks them in
+                      one step.
                   image:
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
                     - message: must be an image reference, with no spaces
                       rule: self.matches(r'^\S+$')
-                    description: 'The engine''s image. Default: the chart''s for this runtime.'
+                    description: The engine's container image. Defaults to the image that the chart names for the
+                      runtime.
                   extraArgs:
-                    description: More arguments for the engine. One that contradicts the plan is refused.
+                    description: Extra arguments for the engine, one per item. An argument that contradicts the
+                      plan is refused.
                     items:
                       maxLength: 32768
                       type: string
@@ -298,38 +323,45 @@ spec:
                 - message: maxNumBatchedTokens must be at least maxNumSeqs, as each sequence takes a token a step
                   rule: '!has(self.maxNumSeqs) || !has(self.maxNumBatchedTokens) || self.maxNumSeqs <= (type(self.maxNumBatchedTokens)
                     == int ? int(self.maxNumBatchedTokens) : 1024 * int(string(self.maxNumBatchedTokens).find(''[0-9]+'')))'
-                description: The engine's settings.
+                description: 'The engine''s settings. The planner chooses maxModelLen, maxNumSeqs, maxNumBatchedTokens
+                  and
+
+                  gpuMemoryUtilization unless you set them.'
               autoscaling:
                 properties:
                   minReplicas:
                     maximum: 1000
                     minimum: 0
                     type: integer
-                    description: 'Fewest replicas; with 0, an idle service stops. Default: enough for the mean traffic.'
+                    description: The fewest replicas to run. With 0, an idle service stops. Defaults to enough for
+                      the mean traffic.
                   maxReplicas:
                     maximum: 1000
                     minimum: 1
                     type: integer
-                    description: 'Most replicas. Default: twice the plan''s.'
+                    description: The most replicas to run. Defaults to twice the plan's replicas.
                   targetQueueLength:
-                    description: 'Waiting requests a replica, above which replicas are added. Default: 4.'
+                    description: Replicas are added when more requests than this are waiting per replica. Defaults
+                      to 4.
                     exclusiveMinimum: true
                     maximum: 100000
                     type: number
                     minimum: 0
                   targetKVUtilization:
-                    description: 'Share of the KV cache in use to aim for. Default: 0.8.'
+                    description: Replicas are added to keep the share of the KV cache in use under this. Defaults
+                      to 0.8.
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
                     minimum: 0
                   headroom:
-                    description: 'Spare capacity for bursts; 0 is cheapest. Default: 1.5.'
+                    description: How much spare capacity to keep for bursts. 0 keeps none, which is cheapest. Defaults
+                      to 1.5.
                     maximum: 10
                     minimum: 0
                     type: number
                   scaleDownDelay:
-                    description: 'How long load must stay low before replicas go. Default: `10m`.'
+                    description: How long the load must stay low before replicas are removed. Defaults to `10m`.
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -339,29 +371,32 @@ spec:
                 x-kubernetes-validations:
                 - message: minReplicas must not be greater than maxReplicas
                   rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
-                description: How replicas follow the load. A service starts at the plan's replicas, within these
-                  bounds.
+                description: How the number of replicas follows the load. It starts at the plan's number, within
+                  these bounds.
               replicas:
                 maximum: 1000
                 minimum: 0
                 type: integer
-                description: A fixed count that overrides autoscaling. Set it once to hand over to an HPA or KEDA.
+                description: 'A fixed number of replicas, which turns autoscaling off. Once it is set, an HPA or
+                  KEDA can drive
+
+                  it.'
               rollout:
                 properties:
                   strategy:
-                    description: With no free GPU, `Auto` (the default) stops an old replica first and `SurgeOnly`
-                      waits.
+                    description: 'What to do when no GPU is free: `Auto`, the default, stops an old replica first.
+                      `SurgeOnly` waits.'
                     enum:
                     - Auto
                     - SurgeOnly
                     type: string
                 type: object
-                description: How a new revision replaces the old.
+                description: How a new revision replaces the old one.
               modelCache:
                 properties:
                   claimName:
-                    description: A PersistentVolumeClaim in the service's namespace; ReadWriteMany, for replicas
-                      on several nodes.
+                    description: A PersistentVolumeClaim in the service's namespace. Replicas on several nodes need
+                      ReadWriteMany.
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
@@ -370,21 +405,24 @@ spec:
                 required:
                 - claimName
                 type: object
-                description: 'Where a hub model is downloaded once for all replicas. Default: each pod downloads
-                  its own copy.'
+                description: 'A volume to which the model is downloaded once for all replicas. By default each pod
+                  downloads a
+
+                  copy.'
               qualityGate:
                 properties:
                   configMapRef:
                     properties:
                       name:
-                        description: A ConfigMap in the service's namespace.
+                        description: The name of a ConfigMap in the service's namespace.
                         maxLength: 253
                         type: string
                         x-kubernetes-validations:
                         - message: 'must be a Kubernetes name: lower case, digits, - and .'
                           rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                       key:
-                        description: 'The key that holds the cases, as JSON Lines or CSV. Default: `cases.jsonl`.'
+                        description: The key in that ConfigMap that holds the cases, as JSON Lines or CSV. Defaults
+                          to `cases.jsonl`.
                         maxLength: 253
                         type: string
                         x-kubernetes-validations:
@@ -393,49 +431,51 @@ spec:
                     required:
                     - name
                     type: object
-                    description: The cases, in the format of `modelfleet eval`.
+                    description: The ConfigMap that holds the test cases, in the format that `modelfleet eval` reads.
                   maxScoreDrop:
-                    description: 'How far the share of cases passed may fall below the old revision''s. Default:
-                      0.02.'
+                    description: How far the share of cases passed may fall below the old revision's share. Defaults
+                      to 0.02.
                     maximum: 1
                     minimum: 0
                     type: number
                 required:
                 - configMapRef
                 type: object
-                description: Score each new revision against the old before it takes traffic, and undo it if it
-                  falls too far.
+                description: Scores each new revision against the old one before it takes traffic. A worse one is
+                  rolled back.
               pod:
                 properties:
                   labels:
-                    description: Extra labels.
+                    description: Labels to add to the pods. Keys under `modelfleet.dev/` are reserved for the operator.
                     maxProperties: 64
                     type: object
                     additionalProperties:
                       maxLength: 253
                       type: string
                   annotations:
-                    description: Extra annotations.
+                    description: Annotations to add to the pods.
                     maxProperties: 64
                     type: object
                     additionalProperties:
                       maxLength: 32768
                       type: string
                   env:
-                    description: Environment variables; one named like the operator's replaces it.
+                    description: Environment variables to add. One with the same name as a variable of the operator's
+                      replaces it.
                     items:
                       properties:
                         name:
-                          description: The variable's name.
+                          description: The name of the variable.
                           maxLength: 253
                           type: string
                         value:
                           maxLength: 32768
                           type: string
-                          description: Its value.
+                          description: The value of the variable. Anyone who can read the resource sees it, so use
+                            valueFrom for a secret.
                         valueFrom:
                           type: object
-                          description: Where its value comes from, as in a pod.
+                          description: Where the value comes from, written as in a pod.
                           x-kubernetes-preserve-unknown-fields: true
                       required:
                       - name
@@ -445,45 +485,45 @@ spec:
                   resources:
                     properties:
                       requests:
-                        description: Requests that replace or add to the planned ones.
+                        description: Resource requests, which replace the planned ones of the same name.
                         maxProperties: 16
                         type: object
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
                       limits:
-                        description: Limits that replace or add to the planned ones.
+                        description: Resource limits, which replace the planned ones of the same name.
                         maxProperties: 16
                         type: object
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: The engine's requests and limits. Set GPUs under `hardware`, not here.
+                    description: The resources of the engine's container. Set GPUs under `hardware`, not here.
                   volumes:
-                    description: Extra volumes, as in a pod.
+                    description: Volumes to add, written as in a pod.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     maxItems: 32
                     type: array
                   volumeMounts:
-                    description: Extra mounts.
+                    description: Where the added volumes are mounted.
                     items:
                       properties:
                         name:
-                          description: The volume to mount.
+                          description: The name of the volume to mount.
                           maxLength: 253
                           type: string
                         mountPath:
-                          description: Where it appears in the container.
+                          description: The path at which the volume appears in the container.
                           maxLength: 32768
                           type: string
                         subPath:
                           maxLength: 32768
                           type: string
-                          description: The path within the volume.
+                          description: The path within the volume to mount. Defaults to its root.
                         readOnly:
                           type: boolean
-                          description: Whether writes are refused.
+                          description: Whether the volume is mounted read-only.
                       required:
                       - name
                       - mountPath
@@ -491,30 +531,31 @@ spec:
                     maxItems: 32
                     type: array
                   nodeSelector:
-                    description: Labels that a node must have.
+                    description: Labels that a node must have to run the pods.
                     maxProperties: 32
                     type: object
                     additionalProperties:
                       maxLength: 253
                       type: string
                   tolerations:
-                    description: Taints to tolerate, beside the GPU's own.
+                    description: Taints that the pods tolerate. The operator adds the toleration for the GPU's own
+                      taint.
                     items:
                       properties:
                         key:
                           maxLength: 32768
                           type: string
-                          description: The taint's key; empty matches all.
+                          description: The key of the taint to tolerate. An empty key matches every taint.
                         operator:
                           enum:
                           - Equal
                           - Exists
                           type: string
-                          description: How the value is compared.
+                          description: Whether the taint must have the given value (`Equal`) or may have any (`Exists`).
                         value:
                           maxLength: 253
                           type: string
-                          description: The taint's value.
+                          description: The value of the taint to tolerate.
                         effect:
                           enum:
                           - ''
@@ -522,16 +563,17 @@ spec:
                           - PreferNoSchedule
                           - NoExecute
                           type: string
-                          description: The taint's effect; empty matches all.
+                          description: The effect of the taint to tolerate. An empty effect matches all of them.
                         tolerationSeconds:
                           type: integer
-                          description: How long a NoExecute taint is borne.
+                          description: How long the pod may stay on a node after the node gets a NoExecute taint.
                       type: object
                     maxItems: 32
                     type: array
                   affinity:
                     type: object
-                    description: Affinity, as in a pod. The planned GPU is required on top of it.
+                    description: Affinity rules, written as in a pod. The operator adds a rule that requires the
+                      planned card.
                     x-kubernetes-preserve-unknown-fields: true
                   priorityClassName:
                     maxLength: 253
@@ -539,27 +581,27 @@ spec:
                     x-kubernetes-validations:
                     - message: 'must be a Kubernetes name: lower case, digits, - and .'
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
-                    description: The pods' PriorityClass.
+                    description: The name of the pods' PriorityClass.
                   runtimeClassName:
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: 'must be a Kubernetes name: lower case, digits, - and .'
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
-                    description: The pods' RuntimeClass, such as `nvidia`.
+                    description: The name of the pods' RuntimeClass, such as `nvidia`.
                   serviceAccountName:
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: 'must be a Kubernetes name: lower case, digits, - and .'
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
-                    description: The pods' ServiceAccount. Its token is not mounted.
+                    description: The name of the pods' ServiceAccount. Its token is not mounted.
                   imagePullSecrets:
-                    description: Secrets for pulling the images.
+                    description: The Secrets to use when pulling the pods' images.
                     items:
                       properties:
                         name:
-                          description: A Secret in the service's namespace.
+                          description: The name of a Secret in the service's namespace.
                           maxLength: 253
                           type: string
                           x-kubernetes-validations:
@@ -581,7 +623,7 @@ spec:
             x-kubernetes-validations:
             - message: engine.gpuMemoryUtilization has no meaning with hardware.cpu; set hardware.cpu.memory
               rule: '!has(self.hardware) || !has(self.hardware.cpu) || !has(self.engine) || !has(self.engine.gpuMemoryUtilization)'
-            description: The model and its traffic. Only `model` is required.
+            description: The model to serve and its traffic. Only `model` is required.
           status:
             properties:
               observedGeneration:
@@ -648,96 +690,100 @@ spec:
               plan:
                 properties:
                   runtime:
-                    description: The engine that was planned for.
+                    description: The runtime that the plan is for.
                     type: string
                   gpu:
                     type: string
-                    description: The card; absent on the CPU.
+                    description: The card that the replicas use. It is absent on the CPU.
                   gpusPerReplica:
-                    description: GPUs in each replica; 0 on the CPU.
+                    description: The number of GPUs in each replica, or 0 on the CPU.
                     type: integer
                   replicas:
-                    description: Replicas that the peak needs.
+                    description: The number of replicas that the peak traffic needs.
                     type: integer
                   concurrency:
-                    description: Requests in flight at the peak.
+                    description: The number of requests in flight at the peak.
                     type: integer
                   concurrencyPerReplica:
-                    description: Requests that one replica holds.
+                    description: The number of requests that one replica can hold at once.
                     type: integer
                   weightsBytes:
-                    description: Weights, on each GPU.
+                    description: The memory that the weights take on each GPU.
                     type: integer
                   kvCacheBytes:
-                    description: The KV cache, on each GPU.
+                    description: The memory that the KV cache takes on each GPU.
                     type: integer
                   overheadBytes:
-                    description: Activations and the runtime's own memory, on each GPU.
+                    description: The memory that activations and the runtime itself take on each GPU.
                     type: integer
                   kvBytesPerToken:
-                    description: KV cache that one token takes, on each GPU.
+                    description: The KV cache that one token takes on each GPU.
                     type: integer
                   kvCacheTokens:
-                    description: 'Tokens that a replica''s KV cache holds: the best estimate, before any safety
-                      margin.'
+                    description: The number of tokens that one replica's KV cache holds. This estimate has no safety
+                      margin.
                     type: integer
                   ruleOfThumbBytes:
-                    description: 'The whole service by the usual formula: weights and KV cache, plus 15%.'
+                    description: 'The whole service''s memory by the usual rule of thumb, for comparison: weights
+                      plus KV cache plus
+
+                      15%.'
                     type: integer
                   maxModelLen:
-                    description: Longest prompt plus response, in tokens.
+                    description: 'The context length: the most tokens in a prompt plus its response.'
                     type: integer
                   maxNumSeqs:
-                    description: Most requests that a replica runs at once.
+                    description: The most requests that one replica runs at once.
                     type: integer
                   maxNumBatchedTokens:
-                    description: Most tokens in one step.
+                    description: The most tokens that the engine computes in one step.
                     type: integer
                   requestBytes:
                     type: integer
-                    description: KV cache that a request of the mean size takes, on each GPU.
+                    description: The KV cache that a request of the mean size takes on each GPU.
                   shortBytes:
                     type: integer
-                    description: For a choice that does not fit, the memory that each GPU lacks.
+                    description: The memory that each GPU lacks. It is present only when the model does not fit.
                   memoryBytes:
                     type: integer
-                    description: All the memory of each GPU; on the CPU, the pod's limit.
+                    description: The total memory of each GPU. On the CPU, it is the pod's memory limit.
                   gpuMemoryUtilization:
                     type: number
-                    description: Share of each GPU's memory that the engine takes.
+                    description: The share of each GPU's memory that the engine takes.
                   limitedBy:
                     type: string
-                    description: 'What caps concurrencyPerReplica: `memory`, `slo` or `maxNumSeqs`.'
+                    description: 'What keeps concurrencyPerReplica from being higher: `memory`, `slo` or `maxNumSeqs`.'
                   pricePerHour:
                     type: number
-                    description: The peak's GPUs, at the chart's prices.
+                    description: The hourly price of the GPUs that the peak needs, at the chart's `gpus.prices`.
                   assumptions:
-                    description: What was defaulted or estimated.
+                    description: The defaults and estimates that the plan rests on.
                     items:
                       type: string
                     type: array
                   warnings:
-                    description: What was asked for and may not be met.
+                    description: What the spec asks for that the plan may not achieve.
                     items:
                       type: string
                     type: array
                   advice:
-                    description: Changes that would fit or hold more, the least costly first.
+                    description: Changes that would make the model fit or hold more requests, with the least costly
+                      first.
                     items:
                       type: string
                     type: array
                   rejected:
-                    description: Other choices, each with its reason.
+                    description: The other choices that the planner considered, each with the reason against it.
                     items:
                       properties:
                         gpu:
-                          description: The card.
+                          description: The card that was considered.
                           type: string
                         gpusPerReplica:
                           type: integer
-                          description: The GPUs a replica that were tried.
+                          description: The number of GPUs per replica that was considered.
                         reason:
-                          description: Why it was not chosen.
+                          description: Why the planner did not choose it.
                           type: string
                       required:
                       - gpu
@@ -847,6 +893,6 @@ spec:
                 type: object
                 description: The last scaling decision.
             type: object
-            description: What the operator planned and saw.
+            description: What the operator planned for the service, and what is running.
             default:
               observedGeneration: -1

@@ -1,4 +1,4 @@
-"""What every model of the resource shares: camelCase keys, and the API server's idea of valid."""
+"""The base classes of the resource's models, which use camelCase keys and validate as the API server does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Record(BaseModel):
 
 @dataclass(frozen=True)
 class Rule:
-    """One check in both languages: CEL for the API server, Python for manifests read offline."""
+    """One validation rule, written twice: in CEL for the API server, and in Python for offline commands."""
 
     cel: str
     holds: Callable[[Any], bool]
@@ -61,7 +61,7 @@ class Input(Record):
 
 
 def describe_errors(error: ValidationError, root: str) -> str:
-    """Each fault by its field's path, without the value, which could be a secret."""
+    """List each error with its field's path. Values are left out, since one could be a secret."""
     return "; ".join(
         f"{'.'.join(filter(None, [root, *map(str, fault['loc'])]))}: "
         + (

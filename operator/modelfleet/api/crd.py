@@ -34,7 +34,7 @@ class _WithRules(GenerateJsonSchema):
 
 
 def _structural(schema: Json, definitions: Json) -> Json:
-    """JSON Schema, cut down to the subset that the API server takes."""
+    """Reduce a JSON Schema to the structural subset that the API server accepts."""
     # No defaults: the API server would write them into users' specs.
     node = {key: value for key, value in schema.items() if key not in ("title", "default", "$defs")}
     if "anyOf" in node:
@@ -63,7 +63,7 @@ def _schema_of(model: type[Record], description: str) -> Json:
 
 
 def definition() -> Json:
-    status = _schema_of(Status, "What the operator planned and saw.")
+    status = _schema_of(Status, "What the operator planned for the service, and what is running.")
     # Flux takes a resource with no status for healthy; this marks a new one as not yet seen.
     status["default"] = {"observedGeneration": -1}
     version: dict[str, Any] = {
@@ -84,11 +84,11 @@ def definition() -> Json:
         },
         "schema": {
             "openAPIV3Schema": {
-                "description": "A language model, sized from its traffic and served with an OpenAI API.",
+                "description": "An InferenceService serves one language model with an OpenAI API.",
                 "type": "object",
                 "required": ["spec"],
                 "properties": {
-                    "spec": _schema_of(Spec, "The model and its traffic. Only `model` is required."),
+                    "spec": _schema_of(Spec, "The model to serve and its traffic. Only `model` is required."),
                     "status": status,
                 },
             }

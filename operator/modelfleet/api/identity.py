@@ -24,4 +24,4 @@ class Owner:
     namespace: str
     name: str
     uid: str | None = None
-    """None for a manifest that has not been applied."""
+    """The service's uid, or None for a manifest that has not been applied."""

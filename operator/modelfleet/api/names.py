@@ -1,4 +1,4 @@
-"""Names, labels and ownership of a service's children. Stored objects depend on these staying put."""
+"""The names, labels and ownership of a service's children. Stored objects rely on these never changing."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ SERVICE_LABEL = f"{GROUP}/service"
 REVISION_LABEL = f"{GROUP}/revision"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 NAME_ANNOTATION = f"{GROUP}/service-name"
-"""The service's whole name, which a label may be too short for."""
+"""Holds the service's whole name, which may be too long for a label."""
 
 _MAX_LABEL = 63
 
@@ -21,7 +21,7 @@ def digest(value: object) -> str:
 
 
 def child_name(service: str, suffix: str) -> str:
-    """A DNS label that starts like the service. The suffix must make it unique."""
+    """Return a DNS label made of the service's name, cut to fit, and a suffix that must make it unique."""
     stem = service.replace(".", "-")[: _MAX_LABEL - len(suffix) - 1].rstrip("-")
     return f"{stem}-{suffix}"
 

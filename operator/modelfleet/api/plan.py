@@ -7,68 +7,69 @@ from modelfleet.api.base import Record
 
 class RejectedChoice(Record):
     gpu: str
-    """The card."""
+    """The card that was considered."""
     gpus_per_replica: int | None = None
-    """The GPUs a replica that were tried."""
+    """The number of GPUs per replica that was considered."""
     reason: str
-    """Why it was not chosen."""
+    """Why the planner did not choose it."""
 
 
 class Plan(Record):
     runtime: str
-    """The engine that was planned for."""
+    """The runtime that the plan is for."""
     gpu: str | None = None
-    """The card; absent on the CPU."""
+    """The card that the replicas use. It is absent on the CPU."""
     gpus_per_replica: int
-    """GPUs in each replica; 0 on the CPU."""
+    """The number of GPUs in each replica, or 0 on the CPU."""
     replicas: int
-    """Replicas that the peak needs."""
+    """The number of replicas that the peak traffic needs."""
     concurrency: int
-    """Requests in flight at the peak."""
+    """The number of requests in flight at the peak."""
     concurrency_per_replica: int
-    """Requests that one replica holds."""
+    """The number of requests that one replica can hold at once."""
     weights_bytes: int
-    """Weights, on each GPU."""
+    """The memory that the weights take on each GPU."""
     kv_cache_bytes: int
-    """The KV cache, on each GPU."""
+    """The memory that the KV cache takes on each GPU."""
     overhead_bytes: int
-    """Activations and the runtime's own memory, on each GPU."""
+    """The memory that activations and the runtime itself take on each GPU."""
     kv_bytes_per_token: int
-    """KV cache that one token takes, on each GPU."""
+    """The KV cache that one token takes on each GPU."""
     kv_cache_tokens: int
-    """Tokens that a replica's KV cache holds: the best estimate, before any safety margin."""
+    """The number of tokens that one replica's KV cache holds. This estimate has no safety margin."""
     rule_of_thumb_bytes: int
-    """The whole service by the usual formula: weights and KV cache, plus 15%."""
+    """The whole service's memory by the usual rule of thumb, for comparison: weights plus KV cache plus
+    15%."""
     max_model_len: int
-    """Longest prompt plus response, in tokens."""
+    """The context length: the most tokens in a prompt plus its response."""
     max_num_seqs: int
-    """Most requests that a replica runs at once."""
+    """The most requests that one replica runs at once."""
     max_num_batched_tokens: int
-    """Most tokens in one step."""
+    """The most tokens that the engine computes in one step."""
     request_bytes: int | None = None
-    """KV cache that a request of the mean size takes, on each GPU."""
+    """The KV cache that a request of the mean size takes on each GPU."""
     short_bytes: int | None = None
-    """For a choice that does not fit, the memory that each GPU lacks."""
+    """The memory that each GPU lacks. It is present only when the model does not fit."""
     memory_bytes: int | None = None
-    """All the memory of each GPU; on the CPU, the pod's limit."""
+    """The total memory of each GPU. On the CPU, it is the pod's memory limit."""
     gpu_memory_utilization: float | None = None
-    """Share of each GPU's memory that the engine takes."""
+    """The share of each GPU's memory that the engine takes."""
     limited_by: str | None = None
-    """What caps concurrencyPerReplica: `memory`, `slo` or `maxNumSeqs`."""
+    """What keeps concurrencyPerReplica from being higher: `memory`, `slo` or `maxNumSeqs`."""
     price_per_hour: float | None = None
-    """The peak's GPUs, at the chart's prices."""
+    """The hourly price of the GPUs that the peak needs, at the chart's `gpus.prices`."""
     assumptions: list[str] = Field([])
-    """What was defaulted or estimated."""
+    """The defaults and estimates that the plan rests on."""
     warnings: list[str] = Field([])
-    """What was asked for and may not be met."""
+    """What the spec asks for that the plan may not achieve."""
     advice: list[str] = Field([])
-    """Changes that would fit or hold more, the least costly first."""
+    """Changes that would make the model fit or hold more requests, with the least costly first."""
     rejected: list[RejectedChoice] = Field([])
-    """Other choices, each with its reason."""
+    """The other choices that the planner considered, each with the reason against it."""
 
 
 class Unplannable(Exception):
-    """No pod can serve this spec. The message names the cause and what to change."""
+    """Raised when no pod can serve a spec. The message names the cause and what to change."""
 
     def __init__(self, reason: str, message: str, closest: Plan | None = None) -> None:
         super().__init__(message)

@@ -16,47 +16,47 @@ Quantity = Annotated[Any, WithJsonSchema({"x-kubernetes-preserve-unknown-fields"
 
 class EnvVar(Input):
     name: Word
-    """The variable's name."""
+    """The name of the variable."""
     value: Text | None = None
-    """Its value."""
+    """The value of the variable. Anyone who can read the resource sees it, so use valueFrom for a secret."""
     value_from: Json | None = None
-    """Where its value comes from, as in a pod."""
+    """Where the value comes from, written as in a pod."""
 
 
 class Resources(Input):
     requests: dict[str, Quantity] = Field({}, max_length=16)
-    """Requests that replace or add to the planned ones."""
+    """Resource requests, which replace the planned ones of the same name."""
     limits: dict[str, Quantity] = Field({}, max_length=16)
-    """Limits that replace or add to the planned ones."""
+    """Resource limits, which replace the planned ones of the same name."""
 
 
 class VolumeMount(Input):
     name: Word
-    """The volume to mount."""
+    """The name of the volume to mount."""
     mount_path: Text
-    """Where it appears in the container."""
+    """The path at which the volume appears in the container."""
     sub_path: Text | None = None
-    """The path within the volume."""
+    """The path within the volume to mount. Defaults to its root."""
     read_only: bool | None = None
-    """Whether writes are refused."""
+    """Whether the volume is mounted read-only."""
 
 
 class Toleration(Input):
     key: Text | None = None
-    """The taint's key; empty matches all."""
+    """The key of the taint to tolerate. An empty key matches every taint."""
     operator: Literal["Equal", "Exists"] | None = None
-    """How the value is compared."""
+    """Whether the taint must have the given value (`Equal`) or may have any (`Exists`)."""
     value: Word | None = None
-    """The taint's value."""
+    """The value of the taint to tolerate."""
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
-    """The taint's effect; empty matches all."""
+    """The effect of the taint to tolerate. An empty effect matches all of them."""
     toleration_seconds: int | None = None
-    """How long a NoExecute taint is borne."""
+    """How long the pod may stay on a node after the node gets a NoExecute taint."""
 
 
 class SecretName(Input):
     name: ObjectName
-    """A Secret in the service's namespace."""
+    """The name of a Secret in the service's namespace."""
 
 
 class PodOptions(Input):
@@ -69,36 +69,36 @@ class PodOptions(Input):
     )
 
     labels: dict[str, Word] = Field({}, max_length=64)
-    """Extra labels."""
+    """Labels to add to the pods. Keys under `modelfleet.dev/` are reserved for the operator."""
     annotations: dict[str, Text] = Field({}, max_length=64)
-    """Extra annotations."""
+    """Annotations to add to the pods."""
     env: list[EnvVar] = Field([], max_length=128)
-    """Environment variables; one named like the operator's replaces it."""
+    """Environment variables to add. One with the same name as a variable of the operator's replaces it."""
     resources: Resources | None = None
-    """The engine's requests and limits. Set GPUs under `hardware`, not here."""
+    """The resources of the engine's container. Set GPUs under `hardware`, not here."""
     volumes: list[Json] = Field([], max_length=32)
-    """Extra volumes, as in a pod."""
+    """Volumes to add, written as in a pod."""
     volume_mounts: list[VolumeMount] = Field([], max_length=32)
-    """Extra mounts."""
+    """Where the added volumes are mounted."""
     node_selector: dict[str, Word] = Field({}, max_length=32)
-    """Labels that a node must have."""
+    """Labels that a node must have to run the pods."""
     tolerations: list[Toleration] = Field([], max_length=32)
-    """Taints to tolerate, beside the GPU's own."""
+    """Taints that the pods tolerate. The operator adds the toleration for the GPU's own taint."""
     affinity: Json | None = None
-    """Affinity, as in a pod. The planned GPU is required on top of it."""
+    """Affinity rules, written as in a pod. The operator adds a rule that requires the planned card."""
     priority_class_name: ObjectName | None = None
-    """The pods' PriorityClass."""
+    """The name of the pods' PriorityClass."""
     runtime_class_name: ObjectName | None = None
-    """The pods' RuntimeClass, such as `nvidia`."""
+    """The name of the pods' RuntimeClass, such as `nvidia`."""
     service_account_name: ObjectName | None = None
-    """The pods' ServiceAccount. Its token is not mounted."""
+    """The name of the pods' ServiceAccount. Its token is not mounted."""
     image_pull_secrets: list[SecretName] = Field([], max_length=16)
-    """Secrets for pulling the images."""
+    """The Secrets to use when pulling the pods' images."""
 
     @field_validator("labels", "annotations", "node_selector", mode="before")
     @classmethod
     def _without_nulls(cls, entries: Any) -> Any:
-        """The API server drops them."""
+        """Drop entries whose value is null, as the API server does."""
         if not isinstance(entries, dict):
             return entries
         return {key: value for key, value in entries.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The chart's values, as far as the operator and the offline commands read them."""
+"""The chart values that the operator, the gateway and the offline commands read."""
 
 from typing import Annotated, Literal
 
@@ -19,7 +19,7 @@ class Images(Record):
 class RuntimeSettings(Record):
     image: str = ""
     cpu_image: str = ""
-    """For services with `hardware.cpu`. Default: `image`, if that is set."""
+    """The image for services with `hardware.cpu`. Defaults to `image`, if that is set."""
 
 
 class Hub(Record):
@@ -34,20 +34,20 @@ class PrometheusSettings(Record):
 
 
 class _GpuValues(Record):
-    """A mistyped key here would quietly change plans, so it is refused."""
+    """The base of the `gpus` values. It refuses unknown keys, since a typo would silently change plans."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class GpuCard(_GpuValues):
     memory: Memory
-    """As `nvidia-smi` reports it."""
+    """The card's memory, as `nvidia-smi` reports it."""
     gigabytes_per_second: float | None = Field(None, gt=0)
     teraflops: float | None = Field(None, gt=0)
-    """Dense, at 16 bits."""
+    """The card's peak rate for dense 16-bit arithmetic."""
     compute_capability: float | None = Field(None, gt=0)
     products: list[str] = Field([])
-    """Values of the nodes' product label."""
+    """The values of the nodes' product label that mean this card."""
     resource: str = "nvidia.com/gpu"
 
 
@@ -58,7 +58,7 @@ class Taint(_GpuValues):
 
 
 class GpuPool(_GpuValues):
-    """Nodes that an autoscaler starts on demand, and that may all be gone."""
+    """A node pool that an autoscaler starts on demand. The planner counts it even while it has no nodes."""
 
     gpu: str
     node_labels: dict[str, str] = Field(min_length=1)
@@ -71,7 +71,7 @@ class GpuPool(_GpuValues):
 class Gpus(_GpuValues):
     cards: dict[str, GpuCard] = Field({})
     prices: dict[str, Annotated[float, Field(ge=0)]] = Field({})
-    """Of one GPU for an hour, in any one currency."""
+    """The price of one GPU for an hour, by card, in any one currency."""
     pools: list[GpuPool] = Field([])
 
 
@@ -85,7 +85,7 @@ class GatewayQueue(Record):
 
 class Gateway(Record):
     url: str = ""
-    """Where clients reach it. The chart always gives one."""
+    """The address at which clients reach the gateway. The chart always sets it."""
     queue: GatewayQueue = Field(default_factory=GatewayQueue)
     silence_timeout: Duration = "10m"
     max_body_size: Memory = "16Mi"
@@ -95,7 +95,7 @@ class Gateway(Record):
 class NetworkPolicy(Record):
     enabled: bool = False
     prometheus: list[Json] = Field([])
-    """NetworkPolicyPeers."""
+    """The NetworkPolicyPeers that select Prometheus's pods."""
 
 
 class Settings(Record):
@@ -103,17 +103,17 @@ class Settings(Record):
     default_runtime: RuntimeName = "bundled"
     engine_updates: Literal["manual", "rolling"] = "manual"
     namespaces: list[str] = Field([])
-    """Empty for all."""
+    """The namespaces to serve. An empty list means all of them."""
     network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)
     runtimes: dict[str, RuntimeSettings] = Field({})
     hub: Hub = Field(default_factory=Hub)
     prometheus: PrometheusSettings = Field(default_factory=PrometheusSettings)
     release_namespace: str = ""
-    """Where the gateway's pods are. The chart fills it in."""
+    """The namespace of the gateway's pods. The chart fills it in."""
     gpus: Gpus = Field(default_factory=Gpus)
     gateway: Gateway = Field(default_factory=Gateway)
 
     def own_image(self, name: str) -> str:
-        """One of the images that `make images` builds."""
+        """Return the full reference of an image that `make images` builds."""
         registry = self.image.registry.rstrip("/") or "localhost"
         return f"{registry}/modelfleet-{name}:{self.image.tag or VERSION}"

@@ -7,7 +7,7 @@ from typing import Annotated
 from modelfleet.api.units import formatted
 
 DEFAULT_QUANT = "Q4_K_M"
-"""Of a GGUF repository that has several."""
+"""The quantisation to load from a GGUF repository that has several."""
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._-]*"
 _HUB_ID = rf"({_PART}(?:/{_PART})?(?::{_PART})?)"
@@ -28,7 +28,7 @@ ModelName = Annotated[
 @dataclass(frozen=True)
 class HubSource:
     repo: str
-    """A hub id; for GGUF it may end in `:QUANT`."""
+    """The hub id. For GGUF it may end in `:QUANT`."""
     revision: str
 
 
@@ -36,7 +36,7 @@ class HubSource:
 class ClaimSource:
     claim: str
     path: str
-    """Relative to the claim's root; empty for the root itself."""
+    """The path relative to the claim's root. It is empty for the root itself."""
 
 
 Source = HubSource | ClaimSource

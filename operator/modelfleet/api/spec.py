@@ -1,4 +1,4 @@
-"""The `spec` of an InferenceService. What is left out stays None: the operator supplies defaults."""
+"""The `spec` of an InferenceService. A field that the operator plans stays None unless the user sets it."""
 
 from typing import Annotated, Literal
 
@@ -19,9 +19,9 @@ Image = Annotated[str, *formatted(r"^\S+$", "must be an image reference, with no
 
 class SecretKey(Input):
     name: ObjectName
-    """A Secret in the service's namespace."""
+    """The name of a Secret in the service's namespace."""
     key: Word = "token"
-    """The key that holds the token. Default: `token`."""
+    """The key in that Secret that holds the token. Defaults to `token`."""
 
 
 class Traffic(Input):
@@ -39,24 +39,24 @@ class Traffic(Input):
     )
 
     qps: float | None = Field(None, gt=0, le=1_000_000)
-    """Mean requests a second."""
+    """The mean number of requests per second."""
     response_seconds: float | None = Field(None, gt=0, le=86_400)
-    """Mean time of a whole response. Default: estimated from the tokens and the card."""
+    """The mean time that a whole response takes. By default it is estimated from the tokens and the card."""
     peak_factor: float | None = Field(None, ge=1, le=1000)
-    """Peak traffic over mean traffic. Default: 2."""
+    """How many times higher the peak traffic is than the mean. Defaults to 2."""
     concurrency: int | None = Field(None, ge=1, le=1_000_000)
-    """Requests in flight at the peak, in place of qps, responseSeconds and peakFactor."""
+    """The number of requests in flight at the peak. Use it instead of qps, responseSeconds and peakFactor."""
     prompt_tokens: int | None = Field(None, ge=1, le=2**24)
-    """Mean tokens in a prompt."""
+    """The mean length of a prompt, in tokens. Defaults to 1000, or to 256 for embedding and reranking."""
     output_tokens: int | None = Field(None, ge=1, le=2**24)
-    """Mean tokens in a response."""
+    """The mean length of a response, in tokens. Defaults to 200."""
 
 
 class Slo(Input):
     ttft: Duration | None = None
-    """Time to the first token, such as `1s`."""
+    """The longest acceptable time to the first token, such as `1s`."""
     tpot: Duration | None = None
-    """Time for each later token, such as `60ms`."""
+    """The longest acceptable mean time per output token after the first, such as `60ms`."""
 
 
 class Cpu(Input):
@@ -66,9 +66,9 @@ class Cpu(Input):
     )
 
     cores: float | None = Field(None, ge=0.01, le=1024)
-    """Cores that each replica requests; fractions are allowed. Default: 1."""
+    """The number of cores that each replica requests, which may be a fraction. Defaults to 1."""
     memory: Memory | None = None
-    """Each replica's memory, such as `1Gi`. Default: planned."""
+    """The memory limit of each replica, such as `1Gi`. By default the planner chooses it."""
 
 
 class Hardware(Input):
@@ -81,11 +81,12 @@ class Hardware(Input):
     )
 
     gpus: list[Word] | None = Field(None, min_length=1, max_length=32)
-    """Allowed cards, preferred first, such as `[L40S, H100]`. Default: any in the cluster."""
+    """The cards that the service may use, in order of preference. By default it may use any in the
+    cluster."""
     gpus_per_replica: int | None = Field(None, ge=1, le=64)
-    """GPUs in each replica, on one node. Default: planned."""
+    """The number of GPUs in each replica, all on one node. By default the planner chooses it."""
     cpu: Cpu | None = None
-    """Run on the CPU in place of GPUs. Never chosen unless given."""
+    """Runs the model on the CPU instead of GPUs. The planner never chooses the CPU by itself."""
 
 
 class Speculative(Input):
@@ -98,11 +99,11 @@ class Speculative(Input):
     )
 
     method: Literal["ngram", "draft"]
-    """Guess tokens from the prompt (`ngram`) or with a small model (`draft`)."""
+    """How tokens are guessed: `ngram` copies them from the prompt, and `draft` asks a small model."""
     tokens: int = Field(4, ge=1, le=16)
-    """Tokens guessed in each step. Default: 4."""
+    """The number of tokens to guess in each step. Defaults to 4."""
     model: ModelName | None = None
-    """The draft model."""
+    """The draft model, written like `spec.model`. Only the method `draft` takes one."""
 
 
 class EngineOptions(Input):
@@ -120,25 +121,25 @@ class EngineOptions(Input):
     )
 
     max_model_len: Tokens | None = None
-    """Longest prompt plus response, in tokens; `8k` is 8192. Default: planned."""
+    """The context length: the most tokens in a prompt plus its response. `8k` means 8192."""
     max_num_seqs: int | None = Field(None, ge=1, le=16384)
-    """Most requests that a replica runs at once. Default: planned."""
+    """The most requests that one replica runs at once."""
     max_num_batched_tokens: Tokens | None = None
-    """Most tokens in one step. Default: planned."""
+    """The most tokens that the engine computes in one step. It must be at least maxNumSeqs."""
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
-    """Share of each GPU's memory that the engine takes. Default: planned."""
+    """The share of each GPU's memory that the engine may take. It cannot be set with `hardware.cpu`."""
     quantization: Literal["int8", "int4", "fp8"] | None = None
-    """Applied to the weights at load. A quantised checkpoint needs none."""
+    """Quantises the weights as they load. Leave it out for a checkpoint that is already quantised."""
     kv_cache_dtype: Literal["auto", "fp8", "int8"] | None = None
-    """The KV cache's type. Default: `auto`, unquantised."""
+    """The data type of the KV cache. Defaults to `auto`, which does not quantise it."""
     prefix_caching: bool | None = None
-    """Reuse the KV cache of shared prefixes. Default: the runtime's own."""
+    """Whether requests that start alike share their KV cache. By default the runtime decides."""
     speculative: Speculative | None = None
-    """Speculative decoding."""
+    """Turns on speculative decoding, which guesses several tokens and checks them in one step."""
     image: Image | None = None
-    """The engine's image. Default: the chart's for this runtime."""
+    """The engine's container image. Defaults to the image that the chart names for the runtime."""
     extra_args: list[Text] = Field([], max_length=64)
-    """More arguments for the engine. One that contradicts the plan is refused."""
+    """Extra arguments for the engine, one per item. An argument that contradicts the plan is refused."""
 
 
 class Autoscaling(Input):
@@ -151,41 +152,41 @@ class Autoscaling(Input):
     )
 
     min_replicas: int | None = Field(None, ge=0, le=MAX_REPLICAS)
-    """Fewest replicas; with 0, an idle service stops. Default: enough for the mean traffic."""
+    """The fewest replicas to run. With 0, an idle service stops. Defaults to enough for the mean traffic."""
     max_replicas: int | None = Field(None, ge=1, le=MAX_REPLICAS)
-    """Most replicas. Default: twice the plan's."""
+    """The most replicas to run. Defaults to twice the plan's replicas."""
     target_queue_length: float = Field(4, gt=0, le=100_000)
-    """Waiting requests a replica, above which replicas are added. Default: 4."""
+    """Replicas are added when more requests than this are waiting per replica. Defaults to 4."""
     target_kv_utilization: float = Field(0.8, gt=0, le=1, alias="targetKVUtilization")
-    """Share of the KV cache in use to aim for. Default: 0.8."""
+    """Replicas are added to keep the share of the KV cache in use under this. Defaults to 0.8."""
     headroom: float = Field(1.5, ge=0, le=10)
-    """Spare capacity for bursts; 0 is cheapest. Default: 1.5."""
+    """How much spare capacity to keep for bursts. 0 keeps none, which is cheapest. Defaults to 1.5."""
     scale_down_delay: Duration = "10m"
-    """How long load must stay low before replicas go. Default: `10m`."""
+    """How long the load must stay low before replicas are removed. Defaults to `10m`."""
 
 
 class Rollout(Input):
     strategy: Literal["Auto", "SurgeOnly"] = "Auto"
-    """With no free GPU, `Auto` (the default) stops an old replica first and `SurgeOnly` waits."""
+    """What to do when no GPU is free: `Auto`, the default, stops an old replica first. `SurgeOnly` waits."""
 
 
 class ModelCache(Input):
     claim_name: ObjectName
-    """A PersistentVolumeClaim in the service's namespace; ReadWriteMany, for replicas on several nodes."""
+    """A PersistentVolumeClaim in the service's namespace. Replicas on several nodes need ReadWriteMany."""
 
 
 class ConfigMapKey(Input):
     name: ObjectName
-    """A ConfigMap in the service's namespace."""
+    """The name of a ConfigMap in the service's namespace."""
     key: FileName = "cases.jsonl"
-    """The key that holds the cases, as JSON Lines or CSV. Default: `cases.jsonl`."""
+    """The key in that ConfigMap that holds the cases, as JSON Lines or CSV. Defaults to `cases.jsonl`."""
 
 
 class QualityGate(Input):
     config_map_ref: ConfigMapKey
-    """The cases, in the format of `modelfleet eval`."""
+    """The ConfigMap that holds the test cases, in the format that `modelfleet eval` reads."""
     max_score_drop: float = Field(0.02, ge=0, le=1)
-    """How far the share of cases passed may fall below the old revision's. Default: 0.02."""
+    """How far the share of cases passed may fall below the old revision's share. Defaults to 0.02."""
 
 
 class Spec(Input):
@@ -199,31 +200,36 @@ class Spec(Input):
     )
 
     model: ModelName
-    """A hub id such as `Qwen/Qwen3-8B` or, for GGUF, `Qwen/Qwen3-8B-GGUF:Q4_K_M`; or `pvc://claim/path`."""
+    """The model to serve: a Hugging Face id such as `Qwen/Qwen3-8B`, or `pvc://claim/path` for files on a
+    volume. For GGUF, a suffix such as `:Q4_K_M` picks the file."""
     revision: Revision | None = None
-    """A branch, tag or commit, resolved once. For `pvc://`, any text; a change starts a rollout."""
+    """The model's branch, tag or commit, which is resolved to a commit once. Defaults to `main`. For a
+    `pvc://` model it may be any text, and changing it starts a rollout."""
     token_secret_ref: SecretKey | None = None
-    """The hub token, for gated and private models."""
+    """The Secret that holds a Hugging Face token, which gated and private models need."""
     runtime: RuntimeName | None = None
-    """The engine that serves the model. Default: the chart's `defaultRuntime`."""
+    """The inference engine that serves the model. Defaults to the chart's `defaultRuntime`."""
     traffic: Traffic = Field(default_factory=Traffic)
-    """The load to size for. Default: one useful replica."""
+    """The load that the service is sized for. Without it, the plan is one replica."""
     slo: Slo = Field(default_factory=Slo)
-    """Latency to size for. No default."""
+    """The latency that the service is sized and scaled for. Without it, the plan sets no latency limit."""
     hardware: Hardware = Field(default_factory=Hardware)
-    """What the replicas may run on."""
+    """The GPUs that the replicas may run on, or the CPU."""
     engine: EngineOptions = Field(default_factory=EngineOptions)
-    """The engine's settings."""
+    """The engine's settings. The planner chooses maxModelLen, maxNumSeqs, maxNumBatchedTokens and
+    gpuMemoryUtilization unless you set them."""
     autoscaling: Autoscaling = Field(default_factory=Autoscaling)
-    """How replicas follow the load. A service starts at the plan's replicas, within these bounds."""
+    """How the number of replicas follows the load. It starts at the plan's number, within these bounds."""
     replicas: int | None = Field(None, ge=0, le=MAX_REPLICAS)
-    """A fixed count that overrides autoscaling. Set it once to hand over to an HPA or KEDA."""
+    """A fixed number of replicas, which turns autoscaling off. Once it is set, an HPA or KEDA can drive
+    it."""
     rollout: Rollout = Field(default_factory=Rollout)
-    """How a new revision replaces the old."""
+    """How a new revision replaces the old one."""
     model_cache: ModelCache | None = None
-    """Where a hub model is downloaded once for all replicas. Default: each pod downloads its own copy."""
+    """A volume to which the model is downloaded once for all replicas. By default each pod downloads a
+    copy."""
     quality_gate: QualityGate | None = None
-    """Score each new revision against the old before it takes traffic, and undo it if it falls too far."""
+    """Scores each new revision against the old one before it takes traffic. A worse one is rolled back."""
     pod: PodOptions = Field(default_factory=PodOptions)
     """Settings for the engine's pods, and for the Jobs that read and score the model."""
 

@@ -26,7 +26,7 @@ def _checked_by(cel: str, message: str, **schema: Any) -> WithJsonSchema:
 
 
 def formatted(pattern: str, message: str, max_length: int) -> tuple[Any, ...]:
-    """Annotations for a string that must match. A rule, unlike `pattern`, can explain itself."""
+    """Annotate a string that must match a pattern. It uses a CEL rule, which can carry its own message."""
 
     def check(text: str) -> str:
         if len(text) > max_length or not re.fullmatch(pattern, text):
