@@ -15,7 +15,7 @@ from modelfleet_engine.backends.native.backend import NativeBackend
 from modelfleet_engine.model.checkpoint import Checkpoint
 from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk
 from modelfleet_engine.settings import EngineSettings
 from modelfleet_engine.spec.config import parse_config
@@ -45,7 +45,7 @@ def of_engine(folder: Path, threads: int, quantization: str | None, kv_cache_dty
         for start in range(0, WINDOWS * WINDOW_TOKENS, WINDOW_TOKENS):
             window = token_ids[start : start + WINDOW_TOKENS]
             logits = backend.logits(
-                [Chunk(window[:-1], 0, pages, Sampling(), draft_tokens=SCORED_TOKENS - 1)]
+                [Chunk(window[:-1], 0, pages, SamplingParams(), draft_tokens=SCORED_TOKENS - 1)]
             )
             logits -= logits.max(axis=1, keepdims=True)
             chosen = logits[np.arange(SCORED_TOKENS), window[-SCORED_TOKENS:]]

@@ -29,7 +29,7 @@ _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 @dataclass(frozen=True)
 class Result:
     found: dict[str, Any]
-    trouble: str | None = None
+    problem: str | None = None
     """Why the stage did not finish."""
     is_fault: bool = False
 
@@ -66,14 +66,14 @@ def run_stage(stage: str, flags: list[str], deadline: float) -> Result:
 def report_checks(stage: str, result: Result) -> bool:
     for name, failure in result.found.items():
         print(f"FAIL  {name}\n{failure}" if failure else f"ok    {name}")
-    if result.trouble:
-        print(f"FAIL  {stage}: {result.trouble}")
-    return not result.trouble and not any(result.found.values())
+    if result.problem:
+        print(f"FAIL  {stage}: {result.problem}")
+    return not result.problem and not any(result.found.values())
 
 
 def report_timing(stage: str, result: Result, limit: float) -> None:
     found = result.found
-    print(f"\n{stage}" + (f": {result.trouble}" if result.trouble else ""))
+    print(f"\n{stage}" + (f": {result.problem}" if result.problem else ""))
     for load, tokens_per_second in found.items():
         if " x " in load:
             print(f"  {load:>16} {tokens_per_second:9,.0f} output tokens a second")
@@ -100,8 +100,8 @@ def main() -> int:
     checks, timings = ([s for s in kind if s in (options.only or kind)] for kind in (_CHECKS, _TIMINGS))
 
     card = run_stage("card", flags, deadline)
-    if card.trouble:
-        print(f"gpu-check can't use a GPU: {card.trouble.splitlines()[-1]}", file=sys.stderr)
+    if card.problem:
+        print(f"gpu-check can't use a GPU: {card.problem.splitlines()[-1]}", file=sys.stderr)
         return 1
     print(
         "{name}, torch {torch}".format(**card.found),

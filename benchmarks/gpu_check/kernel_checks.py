@@ -33,7 +33,7 @@ class Heads(NamedTuple):
 
 def checks(device: Device) -> Iterator[tuple[str, Callable[[], None]]]:
     """A card also gets the sizes of a real model, which the interpreter would take hours over."""
-    is_card = device.place.type == "cuda"
+    is_card = device.torch_device.type == "cuda"
     llama = Heads(8 if is_card else 2, 4, 128)
     qwen, odd, ungrouped = Heads(1, 7, 64), Heads(1, 3, 22), Heads(2, 1, 32)
     cases: dict[str, Callable[[Device], None]] = {
@@ -84,7 +84,7 @@ def _assert_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
 def _on(device: Device, value: Any) -> Any:
     """A copy of a tensor, or of a dataclass of them."""
     if isinstance(value, Tensor):
-        return value.to(device.place, copy=True)
+        return value.to(device.torch_device, copy=True)
     if hasattr(value, "__dataclass_fields__"):
         return replace(value, **{name: _on(device, field) for name, field in vars(value).items()})
     return value

@@ -43,7 +43,7 @@ def _logits(device: Device, variant: str, flags: dict[str, Any], tolerance: floa
     with tempfile.TemporaryDirectory() as folder:
         expected = expected_at_ends(save_variant(Path(folder), variant))
         own = None if "tensor_parallel_size" in flags else device  # Ranks must open theirs alike.
-        with open_torch(folder, own, device=device.place.type, **_LIMITS, **flags) as backend:
+        with open_torch(folder, own, device=device.torch_device.type, **_LIMITS, **flags) as backend:
             error = np.linalg.norm(logits_at_ends(backend) - expected) / np.linalg.norm(expected)
     if not error < tolerance:
         raise AssertionError(f"the logits are off by {error:.3f} of their size; {tolerance} is allowed")
@@ -56,7 +56,7 @@ def _server(device: Device) -> None:
         draft = json.dumps({"model": folder, "num_speculative_tokens": 3})
         command = [
             *(sys.executable, "-m", "modelfleet_engine", folder, "--port=0", "--served-model-name=tiny"),
-            *("--backend=torch", f"--device={device.place.type}", f"--speculative-config={draft}"),
+            *("--backend=torch", f"--device={device.torch_device.type}", f"--speculative-config={draft}"),
             *(f"--{name.replace('_', '-')}={value}" for name, value in _LIMITS.items()),
         ]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

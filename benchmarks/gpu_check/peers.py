@@ -27,7 +27,7 @@ def on_transformers(
 ) -> Iterator[dict[str, Any]]:
     import transformers
 
-    with device.place:
+    with device.torch_device:
         model: Any = transformers.AutoModelForCausalLM.from_config(
             transformers.LlamaConfig.from_dict(dict(config)), dtype=device.dtype
         )
@@ -35,7 +35,7 @@ def on_transformers(
     model.generation_config.eos_token_id = None
 
     def generate(load: Load) -> int:
-        prompts = torch.tensor(load.prompts(config["vocab_size"]), device=device.place)
+        prompts = torch.tensor(load.prompts(config["vocab_size"]), device=device.torch_device)
         output = model.generate(
             prompts,
             attention_mask=torch.ones_like(prompts),

@@ -12,7 +12,7 @@ from torch import Tensor
 from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.devices import Device
 from modelfleet_engine.model.sampling import sample_chunks
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk, Sampled, TokenHistory
 
 
@@ -22,7 +22,7 @@ def random_step(seed: int, chunk_count: int, vocab_size: int) -> tuple[Tensor, l
     logits = 3 * torch.randn(4 * chunk_count, vocab_size, generator=torch.Generator().manual_seed(seed))
     chunks, row = [], 0
     for _ in range(chunk_count):
-        sampling = Sampling(
+        sampling = SamplingParams(
             temperature=chance.choice([0, 1e-40, 0.3, 1, 2]),
             top_p=chance.choice([1, 1, 0.9, 0.3, 0]),
             top_k=chance.choice([0, 0, 1, 3, 50, 10**9]),
@@ -36,17 +36,19 @@ def random_step(seed: int, chunk_count: int, vocab_size: int) -> tuple[Tensor, l
             case "prompt":
                 chunk = chunk._replace(sampling=None)
             case "draft":
-                guesses = logits[row : row + 3].argmax(1).tolist()
-                chunk = chunk._replace(token_ids=(0, *guesses), draft_tokens=len(guesses))
+                draft_ids = logits[row : row + 3].argmax(1).tolist()
+                chunk = chunk._replace(token_ids=(0, *draft_ids), draft_tokens=len(draft_ids))
             case "penalties":
-                seen = chance.choices(logits[row].topk(4).indices.tolist(), k=9)
+                history_ids = chance.choices(logits[row].topk(4).indices.tolist(), k=9)
                 sampling = replace(
                     sampling,
                     repetition_penalty=chance.choice([1, 1.5]),
                     frequency_penalty=chance.choice([0, 0.75, -0.5]),
                     presence_penalty=0.5,
                 )
-                chunk = chunk._replace(sampling=sampling, history=TokenHistory(seen, chance.choice([2, 9])))
+                chunk = chunk._replace(
+                    sampling=sampling, history=TokenHistory(history_ids, chance.choice([2, 9]))
+                )
             case "grammar":
                 chunk = chunk._replace(allowed=chance.randbytes(-(-vocab_size // 32) * 4))
         chunks.append(chunk)
@@ -58,7 +60,7 @@ def disagreements(device: Device, logits: Tensor, chunks: list[Chunk]) -> int:
     """How many chunks get other tokens, or other logprobs, than they do on the host."""
     logits = logits.to(device.dtype)
     expected = sample_chunks(logits.float().numpy(), chunks)
-    actual = sampler.read(sampler.pick(logits.to(device.place), chunks, device), chunks)
+    actual = sampler.read(sampler.sample(logits.to(device.torch_device), chunks, device), chunks)
 
     def numbers(result: Sampled) -> Tensor:
         reports = [[each.chosen, *(value for _, value in each.top)] for each in result.logprobs]
@@ -76,4 +78,7 @@ def checks(device: Device) -> Iterator[tuple[str, Callable[[], None]]]:
             raise AssertionError(f"{count} of {chunk_count} requests differ from the host's sampler")
 
     yield "sampler, small vocabulary", partial(check, 40, 259)
-    yield "sampler, large vocabulary", partial(check, 150, 128256 if device.place.type == "cuda" else 3000)
+    yield (
+        "sampler, large vocabulary",
+        partial(check, 150, 128256 if device.torch_device.type == "cuda" else 3000),
+    )

@@ -26,7 +26,7 @@ STEP_TOKENS = 8192
 def bandwidth(device: Device) -> dict[str, float]:
     """In bytes a second: what a large copy reaches, and the limit that the memory's clock and width set."""
     source = torch.ones(
-        1 << (30 if device.place.type == "cuda" else 20), dtype=torch.uint8, device=device.place
+        1 << (30 if device.torch_device.type == "cuda" else 20), dtype=torch.uint8, device=device.torch_device
     )
     target = source.clone()
     device.memory()
@@ -35,9 +35,9 @@ def bandwidth(device: Device) -> dict[str, float]:
         target.copy_(source)
     device.memory()
     copy = 50 * 2 * source.nbytes / (time.perf_counter() - start)
-    if device.place.type != "cuda":
+    if device.torch_device.type != "cuda":
         return {"copy": copy, "limit": copy}
-    card = torch.cuda.get_device_properties(device.place)
+    card = torch.cuda.get_device_properties(device.torch_device)
     # The clock is in kHz and the width in bits, and each cycle has two transfers.
     return {"copy": copy, "limit": max(copy, 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8)}
 
@@ -78,10 +78,10 @@ def _run_without_waiting(backend: TorchBackend, device: Device, chunks: list[Chu
     """With the cache at its full size. torch raises if any of its calls would wait for the card."""
     torch.cuda.set_sync_debug_mode("error")
     try:
-        picks = sampler.pick(backend.runner.logits(backend.runner.pack(chunks)), chunks, device)
+        outputs = sampler.sample(backend.runner.logits(backend.runner.pack(chunks)), chunks, device)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    sampler.read(picks, chunks)
+    sampler.read(outputs, chunks)
 
 
 def _serve(backend: TorchBackend, settings: EngineSettings, load: Load, vocab_size: int) -> list[float]:

@@ -14,7 +14,7 @@ import torch
 from benchmarks.gpu_check import kernel_checks, peers, sampler_checks, speed
 from benchmarks.gpu_check.loads import LOADS, LONG, Load
 from benchmarks.gpu_check.random_model import FP8, LLAMA_8B
-from modelfleet_engine.backends.torch.devices import CudaDevice, Device, Processor, require_cards
+from modelfleet_engine.backends.torch.devices import CpuDevice, CudaDevice, Device, require_gpus
 
 _TINY = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -34,11 +34,11 @@ def _findings(stage: str, is_rehearsal: bool) -> Iterator[dict[str, Any]]:
     loads = (Load(1, 20, 8), Load(4, 20, 8)) if is_rehearsal else LOADS
     if stage == "vLLM":
         return peers.on_vllm(config, loads)  # It forks, so CUDA must not have started here.
-    device: Device = Processor()
+    device: Device = CpuDevice()
     if is_rehearsal:
         device.dtype = torch.bfloat16
     else:
-        require_cards(1)
+        require_gpus(1)
         device = CudaDevice(0)
     torch.set_num_threads(1 if is_rehearsal else 4)
     match stage:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from modelfleet_engine.settings import EngineSettings, Speculation
+from modelfleet_engine.settings import EngineSettings, SpeculativeConfig
 from modelfleet_engine.spec.errors import StartupError
 from modelfleet_engine.spec.footprint import KV_CACHE_DTYPES, QUANTIZATIONS
 
@@ -33,7 +33,7 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
     return parse
 
 
-def _speculation(text: str) -> Speculation:
+def _speculation(text: str) -> SpeculativeConfig:
     try:
         config: dict[str, Any] = {**json.loads(text)}
     except (ValueError, TypeError):
@@ -56,13 +56,13 @@ def _speculation(text: str) -> Speculation:
         if key not in config:
             raise argparse.ArgumentTypeError(f"{key} is required")
     longest: int = config.get(
-        "prompt_lookup_max", max(Speculation.prompt_lookup_max, config.get("prompt_lookup_min", 0))
+        "prompt_lookup_max", max(SpeculativeConfig.prompt_lookup_max, config.get("prompt_lookup_min", 0))
     )
-    shortest: int = config.get("prompt_lookup_min", min(Speculation.prompt_lookup_min, longest))
+    shortest: int = config.get("prompt_lookup_min", min(SpeculativeConfig.prompt_lookup_min, longest))
     if shortest > longest:
         raise argparse.ArgumentTypeError("prompt_lookup_min must not be more than prompt_lookup_max")
     config.update(prompt_lookup_min=shortest, prompt_lookup_max=longest)
-    return Speculation(method=method, **config)
+    return SpeculativeConfig(method=method, **config)
 
 
 def parse_settings(arguments: Sequence[str] | None = None) -> EngineSettings:

@@ -4,16 +4,16 @@ import filecmp
 import logging
 from dataclasses import dataclass, replace
 
-from modelfleet_engine.backends.choice import choose_backend
 from modelfleet_engine.backends.drafted import DraftedBackend
 from modelfleet_engine.backends.protocol import Backend
+from modelfleet_engine.backends.selection import choose_backend
 from modelfleet_engine.model.checkpoint import Checkpoint
 from modelfleet_engine.model.decoder import DecoderWeights, locate_weights
 from modelfleet_engine.model.source import ModelSource
 from modelfleet_engine.model.tokenizer import Tokenizer
-from modelfleet_engine.scheduling.drafting import BlankDrafter, NgramDrafter
+from modelfleet_engine.scheduling.drafting import NgramDrafter, PlaceholderDrafter
 from modelfleet_engine.scheduling.scheduler import Drafter, Scheduler, SchedulerLimits
-from modelfleet_engine.settings import EngineSettings, Speculation
+from modelfleet_engine.settings import EngineSettings, SpeculativeConfig
 from modelfleet_engine.spec.config import ModelConfig, parse_config
 from modelfleet_engine.spec.errors import StartupError
 from modelfleet_engine.spec.footprint import PAGE_TOKENS
@@ -121,10 +121,10 @@ def _check_same_tokens(target: ModelSource, draft: ModelSource) -> None:
         )
 
 
-def _drafter(speculation: Speculation | None) -> Drafter | None:
+def _drafter(speculation: SpeculativeConfig | None) -> Drafter | None:
     if speculation is None:
         return None
     tokens = speculation.num_speculative_tokens
     if speculation.method == "draft_model":
-        return BlankDrafter(tokens)
+        return PlaceholderDrafter(tokens)
     return NgramDrafter(tokens, speculation.prompt_lookup_min, speculation.prompt_lookup_max)

@@ -7,7 +7,7 @@ from modelfleet_engine.spec.footprint import Dimensions, logit_rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speculation:
+class SpeculativeConfig:
     method: Literal["ngram", "draft_model"]
     num_speculative_tokens: int
     model: str | None = None
@@ -39,7 +39,7 @@ class EngineSettings:
     max_num_queued_reqs: int | None = None
     max_num_queued_tokens: int | None = None
     enable_prefix_caching: bool = True
-    speculation: Speculation | None = None
+    speculation: SpeculativeConfig | None = None
     # These two are not flags. A draft model is a second backend with the first one's page numbers:
     # the first leaves room for it, and the second is told how many pages to have.
     draft_dimensions: Dimensions | None = None

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from modelfleet_engine.backends.native.library import supported_isas
-from modelfleet_engine.scheduling.request import Request, Sampling
+from modelfleet_engine.scheduling.request import Request, SamplingParams
 from modelfleet_engine.scheduling.step import Chunk
-from modelfleet_engine.settings import Speculation
+from modelfleet_engine.settings import SpeculativeConfig
 from modelfleet_engine.spec import footprint
 from modelfleet_engine.spec.config import parse_config
 from tests.engine.models import QUANTIZED_VARIANTS, VARIANTS, generate, open_backend, save_variant
@@ -23,7 +23,7 @@ def logits_at_ends(backend):
     pages = tuple(range(40, 2, -2))
     return np.array(
         [
-            backend.logits([Chunk(tuple(TOKENS[start:end]), start, pages, Sampling())])[0].copy()
+            backend.logits([Chunk(tuple(TOKENS[start:end]), start, pages, SamplingParams())])[0].copy()
             for start, end in zip((0, *ENDS), ENDS, strict=False)
         ]
     )
@@ -82,9 +82,9 @@ def test_the_backend_allocates_what_the_planner_is_told(variant):
 @pytest.mark.parametrize("isa", supported_isas())
 def test_logits_are_identical_alone_in_a_batch_and_in_chunks(variant, isa):
     folder, _ = variant
-    others = [Chunk(TOKENS[:7], 0, (30,), None), Chunk(TOKENS[:3], 0, (31,), Sampling())]
-    whole = Chunk(TOKENS, 0, tuple(range(19)), Sampling(), draft_tokens=len(TOKENS) - 1)
-    speculation = Speculation(method="ngram", num_speculative_tokens=len(TOKENS))
+    others = [Chunk(TOKENS[:7], 0, (30,), None), Chunk(TOKENS[:3], 0, (31,), SamplingParams())]
+    whole = Chunk(TOKENS, 0, tuple(range(19)), SamplingParams(), draft_tokens=len(TOKENS) - 1)
+    speculation = SpeculativeConfig(method="ngram", num_speculative_tokens=len(TOKENS))
     for flags, _ in flag_sets(folder):
         with closing(open_backend(folder, isa, threads=1, **flags)) as backend:
             chunked = logits_at_ends(backend)
@@ -110,7 +110,9 @@ def test_preemption_does_not_change_the_output(tiny_llama, temperature):
     def requests():
         return [
             Request(
-                token_ids=TOKENS[n : 4 * n], max_tokens=50, sampling=Sampling(temperature=temperature, seed=n)
+                token_ids=TOKENS[n : 4 * n],
+                max_tokens=50,
+                sampling=SamplingParams(temperature=temperature, seed=n),
             )
             for n in range(1, 9)
         ]
@@ -132,8 +134,8 @@ def test_preemption_does_not_change_the_output(tiny_llama, temperature):
         Chunk((1,), 0, (10**6,), None),
         Chunk((), 0, (0,), None),
         Chunk((1,) * 257, 0, tuple(range(17)), None),
-        Chunk((1,), 0, (0,), Sampling(), draft_tokens=1),
-        Chunk((1,) * 40, 0, (0, 1, 2), Sampling(), draft_tokens=39),
+        Chunk((1,), 0, (0,), SamplingParams(), draft_tokens=1),
+        Chunk((1,) * 40, 0, (0, 1, 2), SamplingParams(), draft_tokens=39),
     ],
 )
 def test_nothing_out_of_range_reaches_the_kernels(tiny_llama, chunk):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from modelfleet_engine.model.sampling import sample, sample_chunks, uniform_draw
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk, TokenHistory
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
@@ -24,7 +24,7 @@ LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
     ],
 )
 def test_tokens_follow_the_requested_distribution(options, weights):
-    draws = [sample(LOGITS, Sampling(**options), position) for position in range(4000)]
+    draws = [sample(LOGITS, SamplingParams(**options), position) for position in range(4000)]
     shares = np.bincount(draws, minlength=4) / len(draws)
     np.testing.assert_allclose(shares, np.array(weights) / sum(weights), atol=0.03)
     assert [share == 0 for share in shares] == [weight == 0 for weight in weights]
@@ -32,7 +32,7 @@ def test_tokens_follow_the_requested_distribution(options, weights):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_logits_that_are_not_numbers_give_no_token(value):
-    assert sample(np.array([0, value], np.float32), Sampling(), 0) is None
+    assert sample(np.array([0, value], np.float32), SamplingParams(), 0) is None
 
 
 @pytest.mark.parametrize("top_p", [1, 0.99, 0.5])
@@ -42,7 +42,7 @@ def test_a_large_vocabulary_is_drawn_from_as_a_plain_sort_and_sum_would(top_p):
     order = np.argsort(-shares)
     shares[order[shares[order].cumsum() - shares[order] >= top_p]] = 0
     mass = shares.cumsum() / shares.sum()
-    picked = [sample(logits, Sampling(temperature=1, top_p=top_p), position) for position in range(300)]
+    picked = [sample(logits, SamplingParams(temperature=1, top_p=top_p), position) for position in range(300)]
     assert picked == [mass.searchsorted(uniform_draw(0, position)) for position in range(300)]
 
 
@@ -59,7 +59,9 @@ def test_a_large_vocabulary_is_drawn_from_as_a_plain_sort_and_sum_would(top_p):
     ],
 )
 def test_masks_bias_and_penalties_steer_the_pick_but_not_its_logprob(options, fields, expected):
-    (result,) = sample_chunks(LOGITS[None], [Chunk([0], 0, (0,), Sampling(logprobs=1, **options), **fields)])
+    (result,) = sample_chunks(
+        LOGITS[None], [Chunk([0], 0, (0,), SamplingParams(logprobs=1, **options), **fields)]
+    )
     assert result.token_ids == expected
     assert [item.chosen for item in result.logprobs] == pytest.approx(LOGITS[expected])
     assert all(item.top == [(1, pytest.approx(LOGITS[1]))] for item in result.logprobs)
@@ -67,6 +69,6 @@ def test_masks_bias_and_penalties_steer_the_pick_but_not_its_logprob(options, fi
 
 @pytest.mark.parametrize(("draft", "expected"), [([1, 1], [1, 1, 1]), ([1, 2], [1, 1]), ([2, 1], [1])])
 def test_guesses_hold_up_to_the_first_wrong_one(draft, expected):
-    chunks = [Chunk([0, *draft], 0, (0,), Sampling(), 2), Chunk([0], 0, (1,), Sampling())]
+    chunks = [Chunk([0, *draft], 0, (0,), SamplingParams(), 2), Chunk([0], 0, (1,), SamplingParams())]
     logits = np.stack([LOGITS] * 3 + [LOGITS[::-1]])
     assert [result.token_ids for result in sample_chunks(logits, chunks)] == [expected, [2]]

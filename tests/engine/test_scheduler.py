@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelfleet_engine.scheduling.drafting import BlankDrafter, NgramDrafter
+from modelfleet_engine.scheduling.drafting import NgramDrafter, PlaceholderDrafter
 from modelfleet_engine.scheduling.request import Request
 from modelfleet_engine.scheduling.scheduler import Scheduler, SchedulerLimits
 from modelfleet_engine.scheduling.step import Sampled
@@ -127,7 +127,7 @@ pauses = st.tuples(st.just("run"), st.integers(1, 8))
         kv_pages=st.integers(6, 12),
     ),
     prefix_caching=st.booleans(),
-    drafter=st.sampled_from([lambda: None, lambda: NgramDrafter(20, 1, 2), lambda: BlankDrafter(3)]),
+    drafter=st.sampled_from([lambda: None, lambda: NgramDrafter(20, 1, 2), lambda: PlaceholderDrafter(3)]),
     events=st.lists(st.one_of(arrivals, arrivals, aborts, pauses), min_size=8, max_size=30),
 )
 def test_every_request_ends_within_limits_and_reads_only_its_own_prefix(

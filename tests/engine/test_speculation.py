@@ -8,7 +8,7 @@ import pytest
 
 from modelfleet_engine.cli import parse_settings
 from modelfleet_engine.loading import load_model
-from modelfleet_engine.scheduling.request import Request, Sampling
+from modelfleet_engine.scheduling.request import Request, SamplingParams
 from modelfleet_engine.spec.errors import StartupError
 from tests.engine.models import save_tiny_llama
 from tests.engine.servers import serving
@@ -34,7 +34,7 @@ def generate(folder, *flags):
         Request(
             token_ids=PROMPT[: 30 + 4 * n],
             max_tokens=70,
-            sampling=Sampling(temperature=n % 2 / 2, seed=n, logprobs=0, presence_penalty=n == 7),
+            sampling=SamplingParams(temperature=n % 2 / 2, seed=n, logprobs=0, presence_penalty=n == 7),
         )
         for n in range(8)
     ]

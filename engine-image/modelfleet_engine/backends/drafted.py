@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from modelfleet_engine.backends.protocol import Backend
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk, Sampled
 
-_GREEDY = Sampling()
+_GREEDY = SamplingParams()
 
 
 class DraftedBackend:
@@ -23,7 +23,7 @@ class DraftedBackend:
         self.kv_cache_dtype = target.kv_cache_dtype
 
     def step(self, chunks: Sequence[Chunk]) -> list[Sampled]:
-        chunks = self._with_guesses(chunks)
+        chunks = self._with_drafts(chunks)
         results = self._target.step(chunks)
         # The draft has not computed its own last guess, which matters only where that held.
         behind = [
@@ -39,7 +39,7 @@ class DraftedBackend:
         self._draft.close()
         self._target.close()
 
-    def _with_guesses(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+    def _with_drafts(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         filled = [list(chunk.token_ids[: len(chunk.token_ids) - chunk.draft_tokens]) for chunk in chunks]
         batch = [
             Chunk(
@@ -50,14 +50,14 @@ class DraftedBackend:
             )
             for chunk, known in zip(chunks, filled, strict=True)
         ]
-        guessing = [pair for pair in zip(chunks, filled, strict=True) if pair[0].draft_tokens]
+        drafting = [pair for pair in zip(chunks, filled, strict=True) if pair[0].draft_tokens]
         while batch:
-            for (_, token_ids), result in zip(guessing, self._draft.step(batch), strict=True):
+            for (_, token_ids), result in zip(drafting, self._draft.step(batch), strict=True):
                 token_ids += self._shared(result.token_ids or [0])
-            guessing = [(chunk, ids) for chunk, ids in guessing if len(ids) < len(chunk.token_ids)]
+            drafting = [(chunk, ids) for chunk, ids in drafting if len(ids) < len(chunk.token_ids)]
             batch = [
                 Chunk(ids[-1:], chunk.start_position + len(ids) - 1, chunk.pages, _GREEDY)
-                for chunk, ids in guessing
+                for chunk, ids in drafting
             ]
         return [chunk._replace(token_ids=ids) for chunk, ids in zip(chunks, filled, strict=True)]
 

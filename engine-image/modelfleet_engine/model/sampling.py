@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk, Logprobs, Sampled, TokenHistory
 
 Row = NDArray[np.float32]
@@ -42,7 +42,7 @@ def sample_chunks(logits: NDArray[np.float32], chunks: Sequence[Chunk]) -> list[
         for index in range(1 + chunk.draft_tokens):
             row = logits[first_row + index]
             position = chunk.start_position + known_tokens + index
-            token_id = sample(_steered(row, sampling, chunk), sampling, position)
+            token_id = sample(_processed(row, sampling, chunk), sampling, position)
             if token_id is None:
                 break
             token_ids.append(token_id)
@@ -55,7 +55,7 @@ def sample_chunks(logits: NDArray[np.float32], chunks: Sequence[Chunk]) -> list[
     return results
 
 
-def sample(logits: Row, sampling: Sampling, position: int) -> int | None:
+def sample(logits: Row, sampling: SamplingParams, position: int) -> int | None:
     """The token for `position`, or None if the best logit is not a number."""
     best = int(logits.argmax())
     if not -np.inf < logits.item(best) < np.inf:
@@ -72,7 +72,7 @@ def sample(logits: Row, sampling: Sampling, position: int) -> int | None:
     return int(kept[_draw(weights[kept], draw)])
 
 
-def _steered(logits: Row, sampling: Sampling, chunk: Chunk) -> Row:
+def _processed(logits: Row, sampling: SamplingParams, chunk: Chunk) -> Row:
     if chunk.allowed is None and chunk.history is None and not sampling.logit_bias:
         return logits
     logits = logits.copy()
@@ -87,16 +87,18 @@ def _steered(logits: Row, sampling: Sampling, chunk: Chunk) -> Row:
     return logits
 
 
-def _penalise(logits: Row, sampling: Sampling, history: TokenHistory) -> None:
+def _penalise(logits: Row, sampling: SamplingParams, history: TokenHistory) -> None:
     """Repetition counts the prompt too, as in transformers. The others don't, as in OpenAI's API."""
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.array(history.token_ids)
-        logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        history_ids = np.array(history.token_ids)
+        logits[history_ids] = np.where(
+            logits[history_ids] > 0, logits[history_ids] / penalty, logits[history_ids] * penalty
+        )
     output, counts = np.unique(np.array(history.token_ids[history.prompt_tokens :], int), return_counts=True)
     logits[output] -= counts * sampling.frequency_penalty + sampling.presence_penalty
 
 
-def _kept_tokens(weights: Row, sampling: Sampling) -> NDArray[np.intp]:
+def _kept_tokens(weights: Row, sampling: SamplingParams) -> NDArray[np.intp]:
     """Those that min_p, top_k and top_p leave, by id. Ties at a cut are kept. The best weighs 1."""
     floor = sampling.min_p
     if 0 < sampling.top_k < len(weights):

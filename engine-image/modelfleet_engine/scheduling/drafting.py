@@ -41,7 +41,7 @@ class NgramDrafter:
         self._texts.pop(request, None)
 
 
-class BlankDrafter:
+class PlaceholderDrafter:
     """Reserves room for guesses, which a backend with a draft model fills in."""
 
     def __init__(self, draft_tokens: int) -> None:

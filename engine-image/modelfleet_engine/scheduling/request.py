@@ -7,7 +7,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Sampling:
+class SamplingParams:
     """How to pick a token. The draw depends on the seed and the position, never on the batch.
 
     model/sampling.py defines what each field means, and the order in which they apply.
@@ -28,7 +28,7 @@ class Sampling:
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
-    def without(self, token_ids: frozenset[int]) -> "Sampling":
+    def without(self, token_ids: frozenset[int]) -> "SamplingParams":
         bias = dict(self.logit_bias) | dict.fromkeys(token_ids, float("-inf"))
         return replace(self, logit_bias=tuple(bias.items()))
 
@@ -51,7 +51,7 @@ class Request:
     max_tokens: int
     min_tokens: int = 0  # No stop token is picked before this many.
     stop_token_ids: frozenset[int] = frozenset()
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     cache_salt: str = ""  # Requests share cached pages only if they share this.
     grammar: Grammar | None = field(default=None, init=False)
     prompt_tokens: int = field(init=False)
@@ -60,14 +60,14 @@ class Request:
     pages: tuple[int, ...] = field(default=(), init=False)
     published_pages: int = field(default=0, init=False)  # How many of `pages` are in the prefix cache.
     # Whether a token's pick depends on more than `sampling`. Such a request is never drafted for.
-    is_steered: bool = field(init=False)
+    has_stateful_sampling: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.token_ids)
-        self.is_steered = bool(self.sampling.has_penalties or self.min_tokens)
+        self.has_stateful_sampling = bool(self.sampling.has_penalties or self.min_tokens)
 
     def follow(self, grammar: Grammar) -> None:
-        self.grammar, self.is_steered = grammar, True
+        self.grammar, self.has_stateful_sampling = grammar, True
 
     @property
     def output_tokens(self) -> int:

@@ -81,7 +81,7 @@ class Scheduler:
         # Only the newest running request can be partway through its prompt, so streams go first.
         chunks = [
             _next_chunk(r, 1)
-            if r.is_steered
+            if r.has_stateful_sampling
             else _make(Chunk, (r.token_ids[-1:], r.computed_tokens, r.pages, r.sampling, 0, None, None))
             for r in self.running[:-1]
         ]
@@ -165,7 +165,7 @@ class Scheduler:
         for index, (request, chunk) in enumerate(zip(self.running, chunks, strict=True)):
             room_tokens = (len(request.pages) + self.pages.free_pages) * PAGE_TOKENS - len(request.token_ids)
             most_tokens = min(budget_tokens, room_tokens, request.max_tokens - request.output_tokens - 1)
-            if most_tokens < 1 or request.is_steered or chunk.sampling is None:
+            if most_tokens < 1 or request.has_stateful_sampling or chunk.sampling is None:
                 continue
             if draft := drafter.propose(request, most_tokens):
                 self.pages.grow(request, len(request.token_ids) + len(draft))
@@ -187,7 +187,7 @@ def _next_chunk(request: Request, budget_tokens: int) -> Chunk:
     token_ids = request.token_ids[start : start + budget_tokens]
     if start + budget_tokens < len(request.token_ids):
         return Chunk(token_ids, start, request.pages, None)
-    if not request.is_steered:
+    if not request.has_stateful_sampling:
         return Chunk(token_ids, start, request.pages, sampling)
     if request.output_tokens < request.min_tokens:
         sampling = sampling.without(request.stop_token_ids)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from modelfleet_engine.scheduling.request import FinishReason, Request, Sampling
+from modelfleet_engine.scheduling.request import FinishReason, Request, SamplingParams
 
 Limit = Literal["sequences", "tokens", "kv"]
 
@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
     token_ids: Sequence[int]
     start_position: int
     pages: tuple[int, ...]  # From position 0, at least as far as this chunk's last token.
-    sampling: Sampling | None  # None while more of the prompt is to come.
+    sampling: SamplingParams | None  # None while more of the prompt is to come.
     draft_tokens: int = 0  # How many of the last `token_ids` are guesses. 0 if either field below is set.
     history: TokenHistory | None = None  # Set if `sampling` has penalties.
     allowed: bytes | None = None  # Token t may be picked if `allowed[t // 8] >> t % 8 & 1`.

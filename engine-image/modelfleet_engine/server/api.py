@@ -14,11 +14,11 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from modelfleet_engine.server.body import BodyReader
-from modelfleet_engine.server.engine import Answer, Engine, Generation
+from modelfleet_engine.server.engine import Engine, Generation, OutputCollector
 from modelfleet_engine.server.fields import Json
-from modelfleet_engine.server.grammar import Grammars
-from modelfleet_engine.server.prompts import Order, check_model, prepare
-from modelfleet_engine.server.replies import Reply, error_body, event, usage
+from modelfleet_engine.server.grammar import GrammarCompiler
+from modelfleet_engine.server.prompts import PreparedRequest, check_model, prepare
+from modelfleet_engine.server.responses import ResponseEncoder, error_body, event, usage
 from modelfleet_engine.spec.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class EngineApi:
         self._model = engine.model
         self._created = int(time.time())
         self._bodies = BodyReader(self._model.max_model_len)
-        self._grammars = Grammars(self._model)
+        self._grammar_compiler = GrammarCompiler(self._model)
         # One thread keeps requests in order, and bounds the memory that tokenising takes.
         self._tokenizing = ThreadPoolExecutor(1, "tokenizer")
         # A hard schema can take a second, which requests without one should not wait for.
@@ -102,42 +102,46 @@ class EngineApi:
         self._in_flight += 1
         self._idle.clear()
         try:
-            return await self._answer(http_request, is_chat=is_chat)
+            return await self._respond(http_request, is_chat=is_chat)
         finally:
             self._in_flight -= 1
             if self._in_flight == 0:
                 self._idle.set()
 
-    async def _answer(self, http_request: web.Request, *, is_chat: bool) -> web.StreamResponse:
+    async def _respond(self, http_request: web.Request, *, is_chat: bool) -> web.StreamResponse:
         arrival_seconds = time.monotonic()
-        order = await self._read_order(http_request, is_chat=is_chat)
-        reply = Reply(self._model, order, is_chat=is_chat)
+        prepared = await self._read_request(http_request, is_chat=is_chat)
+        encoder = ResponseEncoder(self._model, prepared, is_chat=is_chat)
         generations: list[Generation] = []
         try:
-            with self._engine.generate(order, arrival_seconds) as answer:
-                generations += answer.generations
-                if order.streaming:
-                    return await _stream(http_request, answer, reply, order.streaming.include_usage)
-                pieces = [piece async for batch in answer.batches() for piece in batch]
-            return web.Response(text=reply.whole(pieces), content_type="application/json")
+            with self._engine.generate(prepared, arrival_seconds) as collector:
+                generations += collector.generations
+                if prepared.streaming:
+                    return await _stream(http_request, collector, encoder, prepared.streaming.include_usage)
+                deltas = [delta async for batch in collector.batches() for delta in batch]
+            return web.Response(text=encoder.whole(deltas), content_type="application/json")
         finally:
             if generations:
-                _log_end(http_request, order, generations)
+                _log_end(http_request, prepared, generations)
 
-    async def _read_order(self, http_request: web.Request, *, is_chat: bool) -> Order:
+    async def _read_request(self, http_request: web.Request, *, is_chat: bool) -> PreparedRequest:
         async with self._bodies.read(http_request) as body:
-            order = await asyncio.wrap_future(
+            prepared = await asyncio.wrap_future(
                 self._tokenizing.submit(prepare, body, self._model, is_chat=is_chat)
             )
-            if order.rules:
-                compiled = self._compiling.submit(self._grammars.compile, order.rules, len(order.choices))
-                for choice, guide in zip(order.choices, await asyncio.wrap_future(compiled), strict=True):
-                    choice.request.follow(guide)
-        return order
+            if prepared.grammar_spec:
+                compiled = self._compiling.submit(
+                    self._grammar_compiler.compile, prepared.grammar_spec, len(prepared.choices)
+                )
+                for choice, grammar in zip(
+                    prepared.choices, await asyncio.wrap_future(compiled), strict=True
+                ):
+                    choice.request.follow(grammar)
+        return prepared
 
 
 async def _stream(
-    http_request: web.Request, answer: Answer, reply: Reply, include_usage: bool
+    http_request: web.Request, collector: OutputCollector, encoder: ResponseEncoder, include_usage: bool
 ) -> web.StreamResponse:
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
@@ -151,13 +155,13 @@ async def _stream(
         await response.prepare(http_request)
         ending = ""
         try:
-            async for pieces in answer.batches():
-                events = "".join(map(reply.piece_event, pieces))
-                if answer.unfinished:
+            async for deltas in collector.batches():
+                events = "".join(map(encoder.delta_event, deltas))
+                if collector.unfinished:
                     await send(events)
                 else:
                     ending += events
-            ending += f"{reply.usage_event() if include_usage else ''}data: [DONE]\n\n"
+            ending += f"{encoder.usage_event() if include_usage else ''}data: [DONE]\n\n"
         except RequestError as error:
             # With no [DONE], even a client that skips this event can tell that the answer is cut short.
             ending += event(error_body(error))
@@ -180,9 +184,9 @@ async def _echo_request_id(request: web.Request, response: web.StreamResponse) -
     response.headers[_REQUEST_ID] = _request_id(request)
 
 
-def _log_end(request: web.Request, order: Order, generations: Sequence[Generation]) -> None:
+def _log_end(request: web.Request, prepared: PreparedRequest, generations: Sequence[Generation]) -> None:
     times = max((generation.times for generation in generations), key=lambda times: times.end)
-    counts = usage(order)
+    counts = usage(prepared)
     log.info(
         "request_id=%s finish=%s prompt_tokens=%d cached_tokens=%d output_tokens=%d "
         "queue_seconds=%.3f prefill_seconds=%.3f decode_seconds=%.3f",
@@ -202,16 +206,16 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
     try:
         return await handler(request)
     except RequestError as error:
-        return _refusal(request, error)
+        return _error_response(request, error)
     except web.HTTPError as error:
         message = f"{error.reason}: {request.method} {request.path[:200]}"
-        return _refusal(request, RequestError(message, status=error.status))
+        return _error_response(request, RequestError(message, status=error.status))
     except Exception:
         log.exception("request_id=%s failed", _request_id(request))
-        return _refusal(request, RequestError("The request failed. See the server's log.", status=500))
+        return _error_response(request, RequestError("The request failed. See the server's log.", status=500))
 
 
-def _refusal(request: web.Request, error: RequestError) -> web.Response:
+def _error_response(request: web.Request, error: RequestError) -> web.Response:
     if request.method == "POST":  # The message is left out: it may quote the request.
         log.info("request_id=%s status=%d", _request_id(request), error.status)
     response = web.json_response(error_body(error), status=error.status)

@@ -32,7 +32,7 @@ class ChatParser:
         self._is_final = False
         self._skips_space = markup.thinking == "begun"
         self._call_prefix = ""  # What led up to the call that is being read.
-        states = {"never": self._answer_start, "maybe": self._start, "begun": self._thought}
+        states = {"never": self._answer_start, "maybe": self._start, "begun": self._reasoning}
         self._state: Callable[[], bool] = states[markup.thinking]
         self.call_count = 0
 
@@ -72,10 +72,10 @@ class ChatParser:
     def _start(self) -> bool:
         text = self._buffer.lstrip()
         if text.startswith(THINK):
-            return self._enter(self._thought, text.removeprefix(THINK))
+            return self._enter(self._reasoning, text.removeprefix(THINK))
         return (self._is_final or not THINK.startswith(text)) and self._enter(self._answer_start)
 
-    def _thought(self) -> bool:
+    def _reasoning(self) -> bool:
         text, rest = self._take_until(END_THINK)
         self._parts.reasoning += text
         return rest is not None and self._enter(self._answer_start, rest)

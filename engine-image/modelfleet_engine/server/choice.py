@@ -13,19 +13,19 @@ from modelfleet_engine.server.parameters import Parameters
 from modelfleet_engine.server.text_stream import TextStream
 
 
-class Scored(NamedTuple):
+class ScoredToken(NamedTuple):
     token_id: int
     logprobs: Logprobs
     text_offset: int
 
 
 @dataclass(slots=True)
-class Piece:
+class ChoiceDelta:
     index: int
     content: str
     reasoning: str = ""
     calls: list[Json] | None = None
-    scored: Scored | None = None
+    scored: ScoredToken | None = None
     finish_reason: str | None = None
     output_tokens: int = 0  # The choice's, so far.
 
@@ -49,7 +49,9 @@ class Choice:
             self._echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
         self._characters = 0
 
-    def add(self, token_id: int, logprobs: Logprobs | None, reason: FinishReason | None) -> Piece | None:
+    def add(
+        self, token_id: int, logprobs: Logprobs | None, reason: FinishReason | None
+    ) -> ChoiceDelta | None:
         """None if there is nothing to send yet. A piece may finish before the scheduler's request does."""
         self.output_tokens += 1
         if self.output_tokens > self.request.min_tokens:
@@ -58,18 +60,18 @@ class Choice:
         if reason:
             text += self._text.flush()
         finish_reason = "stop" if self._text.is_stopped else reason
-        piece = Piece(self.index, self._echo + text, "", None, None, finish_reason, self.output_tokens)
+        delta = ChoiceDelta(self.index, self._echo + text, "", None, None, finish_reason, self.output_tokens)
         self._echo = ""
         if logprobs:
-            piece.scored = Scored(token_id, logprobs, self._characters)
+            delta.scored = ScoredToken(token_id, logprobs, self._characters)
             self._characters = self._text.decoded_characters
         if parser := self._parser:
             parts = parser.feed(text, is_final=finish_reason is not None)
-            piece.content, piece.reasoning, piece.calls = parts.content, parts.reasoning, parts.calls
+            delta.content, delta.reasoning, delta.calls = parts.content, parts.reasoning, parts.calls
             if parser.is_done or (parser.call_count and finish_reason == "stop"):
-                piece.finish_reason = "tool_calls"
-        if piece.content or piece.reasoning or piece.calls or piece.scored or piece.finish_reason:
-            return piece
+                delta.finish_reason = "tool_calls"
+        if delta.content or delta.reasoning or delta.calls or delta.scored or delta.finish_reason:
+            return delta
         return None
 
 

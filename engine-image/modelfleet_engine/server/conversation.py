@@ -15,7 +15,7 @@ ToolChoice = Literal["none", "auto", "required", "named"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Function:
+class ToolFunction:
     name: str
     schema: Json
     is_strict: bool
@@ -26,7 +26,7 @@ class Conversation:
     messages: list[Json]
     tools: list[Json]  # As they were given, for the prompt.
     tool_choice: ToolChoice
-    functions: list[Function]  # Those that may be called.
+    functions: list[ToolFunction]  # Those that may be called.
     parallel_tool_calls: bool
     add_generation_prompt: bool
     template_variables: Json
@@ -53,7 +53,7 @@ def parse_conversation(fields: Fields) -> Conversation:
     )
 
 
-def _function(tool: Fields) -> Function:
+def _function(tool: Fields) -> ToolFunction:
     if tool.text("type") != "function":
         raise tool.invalid("type", "must be function")
     fields = tool.nested("function")
@@ -62,10 +62,10 @@ def _function(tool: Fields) -> Function:
         raise fields.invalid("name", "must be up to 128 letters, digits and _ . : / -")
     fields.text("description")
     schema = fields.mapping("parameters") or {"additionalProperties": False}
-    return Function(name=name, schema={"type": "object"} | schema, is_strict=fields.flag("strict"))
+    return ToolFunction(name=name, schema={"type": "object"} | schema, is_strict=fields.flag("strict"))
 
 
-def _tool_choice(fields: Fields, functions: list[Function]) -> tuple[ToolChoice, list[Function]]:
+def _tool_choice(fields: Fields, functions: list[ToolFunction]) -> tuple[ToolChoice, list[ToolFunction]]:
     match fields.take("tool_choice"):
         case "none":
             return "none", []

@@ -12,10 +12,10 @@ from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.model_loop import ModelLoop, StepReport
 from modelfleet_engine.scheduling.request import FinishReason, Request
 from modelfleet_engine.scheduling.step import Output
-from modelfleet_engine.server.choice import Choice, Piece
-from modelfleet_engine.server.grammar import Guide
-from modelfleet_engine.server.metrics import EngineMetrics, Times
-from modelfleet_engine.server.prompts import Order
+from modelfleet_engine.server.choice import Choice, ChoiceDelta
+from modelfleet_engine.server.grammar import GuidanceGrammar
+from modelfleet_engine.server.metrics import EngineMetrics, RequestTimes
+from modelfleet_engine.server.prompts import PreparedRequest
 from modelfleet_engine.settings import EngineSettings
 from modelfleet_engine.spec.errors import RequestError
 from modelfleet_engine.spec.footprint import PAGE_TOKENS
@@ -29,40 +29,42 @@ _LAST_STEP_SECONDS = 5
 _LONGEST_RETRY_SECONDS = 30
 
 
-class Answer:
+class OutputCollector:
     """The pieces of one order's choices, in the order that they were made."""
 
-    def __init__(self, order: Order, arrival_seconds: float, max_unsent_tokens: int) -> None:
-        self.generations = [Generation(self, choice, Times(arrival_seconds)) for choice in order.choices]
+    def __init__(self, prepared: PreparedRequest, arrival_seconds: float, max_unsent_tokens: int) -> None:
+        self.generations = [
+            Generation(self, choice, RequestTimes(arrival_seconds)) for choice in prepared.choices
+        ]
         self.unfinished = len(self.generations)
         self._error: RequestError | None = None
-        self._ready: list[Piece] = []
+        self._ready: list[ChoiceDelta] = []
         self._changed = asyncio.Event()
-        self._is_streamed = order.streaming is not None
+        self._is_streamed = prepared.streaming is not None
         self._max_unsent_tokens = max_unsent_tokens
         self._unsent_tokens = 0
 
-    def put(self, piece: Piece) -> None:
-        self._unsent_tokens += 1 + (len(piece.scored.logprobs.top) if piece.scored else 0)
+    def put(self, delta: ChoiceDelta) -> None:
+        self._unsent_tokens += 1 + (len(delta.scored.logprobs.top) if delta.scored else 0)
         if self._unsent_tokens > self._max_unsent_tokens:
             raise RequestError(
                 f"More than {self._max_unsent_tokens} tokens and logprobs are waiting to be sent. "
                 "Stream the answer and read it as it comes, or lower n, max_tokens or logprobs."
             )
-        self._ready.append(piece)
+        self._ready.append(delta)
         self._changed.set()
 
     def fail(self, error: RequestError) -> None:
         self._error = error
         self._changed.set()
 
-    async def batches(self) -> AsyncIterator[list[Piece]]:
+    async def batches(self) -> AsyncIterator[list[ChoiceDelta]]:
         while self._ready or (self.unfinished and not self._error):
             if self._ready:
-                pieces, self._ready = self._ready, []
+                deltas, self._ready = self._ready, []
                 if self._is_streamed:
                     self._unsent_tokens = 0
-                yield pieces
+                yield deltas
             else:
                 self._changed.clear()
                 await self._changed.wait()
@@ -72,9 +74,9 @@ class Answer:
 
 @dataclass(slots=True)
 class Generation:
-    answer: Answer
+    collector: OutputCollector
     choice: Choice
-    times: Times
+    times: RequestTimes
     finish_reason: FinishReason | None = None
 
 
@@ -95,7 +97,7 @@ class Engine:
             model.scheduler,
             model.backend,
             on_steps=lambda reports: post(self._deliver, reports),
-            on_failure=lambda error: post(self._break_down, error),
+            on_failure=lambda error: post(self._on_loop_failure, error),
         )
         self.metrics = EngineMetrics(model, settings, lambda: self._loop.load)
         self._loop.start()
@@ -125,27 +127,29 @@ class Engine:
         )
 
     @contextmanager
-    def generate(self, order: Order, arrival_seconds: float) -> Iterator[Answer]:
+    def generate(self, prepared: PreparedRequest, arrival_seconds: float) -> Iterator[OutputCollector]:
         """Leaving the block early, as when the client goes away, aborts what is unfinished."""
         if self._refusal:
             raise _copy(self._refusal)
-        if len(order.choices) > self.max_requests:
+        if len(prepared.choices) > self.max_requests:
             raise RequestError(f"This server takes at most {self.max_requests} choices at once.", param="n")
-        self.check_room(len(order.choices))
-        answer = Answer(order, arrival_seconds, max(MAX_UNSENT_TOKENS, self.model.max_model_len))
-        for generation in answer.generations:
+        self.check_room(len(prepared.choices))
+        collector = OutputCollector(
+            prepared, arrival_seconds, max(MAX_UNSENT_TOKENS, self.model.max_model_len)
+        )
+        for generation in collector.generations:
             self._generations[generation.choice.request] = generation
             self._queued_tokens += generation.choice.request.prompt_tokens
-        self._loop.add([choice.request for choice in order.choices])
+        self._loop.add([choice.request for choice in prepared.choices])
         try:
-            yield answer
+            yield collector
         finally:
-            for generation in answer.generations:
+            for generation in collector.generations:
                 if not generation.finish_reason:
                     self._loop.abort(generation.choice.request)
                     self._end(generation, "abort")
             # They point at each other, and a long prompt should not wait for the cycle collector.
-            answer.generations.clear()
+            collector.generations.clear()
 
     async def stop(self) -> None:
         """Fails whatever is still unfinished."""
@@ -174,19 +178,19 @@ class Engine:
     def _advance(self, generation: Generation, output: Output, now: float) -> None:
         request, token_ids, logprobs, reason = output
         if reason == "error":
-            raise _why_it_failed(request)
+            raise _failure_of(request)
         self._time_tokens(generation, now)
         for index, token_id in enumerate(token_ids):
             is_last = index == len(token_ids) - 1
-            piece = generation.choice.add(
+            delta = generation.choice.add(
                 token_id, logprobs[index] if logprobs else None, reason if is_last else None
             )
-            if piece is None:
+            if delta is None:
                 continue
-            generation.answer.put(piece)
-            if piece.finish_reason:
+            generation.collector.put(delta)
+            if delta.finish_reason:
                 self._loop.abort(request)  # A stop string ends it before the scheduler would.
-                self._end(generation, "length" if piece.finish_reason == "length" else "stop")
+                self._end(generation, "length" if delta.finish_reason == "length" else "stop")
                 return
 
     def _time_tokens(self, generation: Generation, now: float) -> None:
@@ -206,11 +210,11 @@ class Engine:
             self._queued_tokens -= choice.request.prompt_tokens
         generation.finish_reason = reason
         generation.times.end = time.monotonic()
-        generation.answer.unfinished -= 1
+        generation.collector.unfinished -= 1
         self.metrics.record_end(reason, choice.request, choice.output_tokens, generation.times)
 
     def _fail(self, generation: Generation, error: RequestError) -> None:
-        generation.answer.fail(error)
+        generation.collector.fail(error)
         self._loop.abort(generation.choice.request)
         self._end(generation, "error")
 
@@ -219,7 +223,7 @@ class Engine:
         for generation in list(self._generations.values()):
             self._fail(generation, _copy(error))
 
-    def _break_down(self, error: BaseException) -> None:
+    def _on_loop_failure(self, error: BaseException) -> None:
         self._refuse_all(RequestError("The model loop failed. See the server's log.", status=500))
         self.failure.set_result(error)
 
@@ -229,7 +233,7 @@ def _copy(error: RequestError) -> RequestError:
     return RequestError(str(error), status=error.status)
 
 
-def _why_it_failed(request: Request) -> RequestError:
-    if isinstance(request.grammar, Guide) and request.grammar.failure:
+def _failure_of(request: Request) -> RequestError:
+    if isinstance(request.grammar, GuidanceGrammar) and request.grammar.failure:
         return RequestError(f"The schema could not be followed: {request.grammar.failure}")
     return RequestError("The model's output was not a number.", status=500)

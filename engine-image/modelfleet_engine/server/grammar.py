@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from modelfleet_engine.loading import LoadedModel
-from modelfleet_engine.server.conversation import Function
+from modelfleet_engine.server.conversation import ToolFunction
 from modelfleet_engine.server.fields import Json
 from modelfleet_engine.server.markup import END_THINK, FORCED, THINK, CallFormat, Markup
 from modelfleet_engine.spec.errors import RequestError
@@ -21,19 +21,23 @@ _BARE_CALL_START = '{"name"'
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class GrammarSpec:
     lark: str
     param: str  # The request's field that they came from.
     markup: Markup
     trigger: str = ""  # If set, they hold only for what follows it, each time that it is written.
 
 
-def rules_for(schema: Json | None, functions: Sequence[Function], markup: Markup) -> Rules | None:
+def grammar_spec_for(
+    schema: Json | None, functions: Sequence[ToolFunction], markup: Markup
+) -> GrammarSpec | None:
     calls = markup.calls
     if calls is None:
         if schema is None:
             return None
-        return Rules(lark=f"start: answer\nanswer: {_json(schema)}", param="response_format", markup=markup)
+        return GrammarSpec(
+            lark=f"start: answer\nanswer: {_json(schema)}", param="response_format", markup=markup
+        )
     if calls is FORCED:
         start, trigger = 'call ("\\n" call)*' if markup.parallel_calls else "call", ""
     elif any(function.is_strict for function in functions):
@@ -41,14 +45,14 @@ def rules_for(schema: Json | None, functions: Sequence[Function], markup: Markup
     else:
         return None
     lark = f"start: {start}\n{_call_rules(functions, calls)}"
-    return Rules(lark=lark, param="tools", markup=markup, trigger=trigger)
+    return GrammarSpec(lark=lark, param="tools", markup=markup, trigger=trigger)
 
 
 def _json(schema: Json) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
 
 
-def _call_rules(functions: Sequence[Function], calls: CallFormat) -> str:
+def _call_rules(functions: Sequence[ToolFunction], calls: CallFormat) -> str:
     lines = ["call: " + " | ".join(f"call_{index}" for index in range(len(functions)))]
     for index, function in enumerate(functions):
         head = json.dumps(f'{{"name": "{function.name}", "{calls.arguments_key}": ')
@@ -57,21 +61,26 @@ def _call_rules(functions: Sequence[Function], calls: CallFormat) -> str:
     return "\n".join(lines)
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles rules for one model. llguidance is loaded on first use, as most servers never need it."""
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
 
-    def compile(self, rules: Rules, count: int) -> list["Guide"]:
+    def compile(self, grammar_spec: GrammarSpec, count: int) -> list["GuidanceGrammar"]:
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(rules.lark), log_level=0)
+        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar_spec.lark), log_level=0)
         if not matcher.is_error():
             matcher.compute_bitmask()  # Some schemas prove too complex only here.
         if matcher.is_error():
-            raise RequestError(f"{rules.param} can't be enforced: {_reason(matcher)}", param=rules.param)
-        return [Guide(matcher.deep_copy(), rules, self._vocabulary, self._model) for _ in range(count)]
+            raise RequestError(
+                f"{grammar_spec.param} can't be enforced: {_reason(matcher)}", param=grammar_spec.param
+            )
+        return [
+            GuidanceGrammar(matcher.deep_copy(), grammar_spec, self._vocabulary, self._model)
+            for _ in range(count)
+        ]
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":
@@ -87,25 +96,25 @@ class Grammars:
             raise RequestError(f"This model's output can't be held to a schema: {error}") from error
 
 
-class Guide:
+class GuidanceGrammar:
     """One choice's place in its rules. Thoughts are free, but can't end the output before its answer."""
 
     def __init__(
-        self, matcher: "LLMatcher", rules: Rules, vocabulary: "LLTokenizer", model: LoadedModel
+        self, matcher: "LLMatcher", grammar_spec: GrammarSpec, vocabulary: "LLTokenizer", model: LoadedModel
     ) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._model = model
-        self._trigger = rules.trigger.encode()
-        self._think_id = model.tokenizer.token_id(THINK) if rules.markup.thinking == "maybe" else None
-        self._is_thinking = rules.markup.thinking == "begun"
+        self._trigger = grammar_spec.trigger.encode()
+        self._think_id = model.tokenizer.token_id(THINK) if grammar_spec.markup.thinking == "maybe" else None
+        self._is_thinking = grammar_spec.markup.thinking == "begun"
         self._is_matching = not (self._trigger or self._is_thinking)
         self._tail = b""
         self.failure: str | None = None
 
     def allowed(self) -> bytes | None:
         if not self._is_matching:
-            return self._all_but_the_end if self._is_thinking else None
+            return self._mask_without_eos if self._is_thinking else None
         mask = self._matcher.compute_bitmask()
         if self._has_failed():
             return bytes(len(mask))
@@ -148,7 +157,7 @@ class Guide:
         return self.failure is not None
 
     @cached_property
-    def _all_but_the_end(self) -> bytes:
+    def _mask_without_eos(self) -> bytes:
         mask = bytearray(b"\xff" * (-(-self._vocabulary.vocab_size // 32) * 4))
         for token_id in self._model.eos_token_ids:
             mask[token_id // 8] &= ~(1 << token_id % 8)

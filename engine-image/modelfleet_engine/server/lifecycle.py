@@ -19,11 +19,11 @@ _LAST_WRITES_SECONDS = 2
 
 async def serve(model: LoadedModel, settings: EngineSettings) -> BaseException | None:
     """Returns when the server has stopped, with the model loop's failure if that was why."""
-    stopping, hurrying = asyncio.Event(), asyncio.Event()
+    stopping, forced = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     # A second Ctrl-C stops waiting for requests.
-    loop.add_signal_handler(signal.SIGINT, lambda: (hurrying if stopping.is_set() else stopping).set())
+    loop.add_signal_handler(signal.SIGINT, lambda: (forced if stopping.is_set() else stopping).set())
     engine = Engine(model, settings)
     engine.failure.add_done_callback(lambda _: stopping.set())
     api = EngineApi(engine)
@@ -38,7 +38,7 @@ async def serve(model: LoadedModel, settings: EngineSettings) -> BaseException |
         log.info("Draining for up to %g seconds", settings.shutdown_timeout_seconds)
         # The port stays open meanwhile, for /health and /metrics.
         await asyncio.wait(
-            [asyncio.create_task(api.drain()), asyncio.create_task(hurrying.wait())],
+            [asyncio.create_task(api.drain()), asyncio.create_task(forced.wait())],
             timeout=settings.shutdown_timeout_seconds,
             return_when=asyncio.FIRST_COMPLETED,
         )

@@ -88,10 +88,10 @@ def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
         return messages
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = _call_text({"name": "NAME", "arguments": {"KEY": "VALUE"}})
-    guide = f"These functions are available:\n{listed}\nTo use one, answer with {example}"
+    instructions = f"These functions are available:\n{listed}\nTo use one, answer with {example}"
     if messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{guide}"}, *messages[1:]]
-    return [{"role": "system", "content": guide}, *messages]
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
+    return [{"role": "system", "content": instructions}, *messages]
 
 
 def _as_text(message: Json) -> Json:

@@ -34,7 +34,7 @@ _QUEUE_LIMITS = ("max_num_queued_reqs", "max_num_queued_tokens")
 
 
 @dataclass(slots=True)
-class Times:
+class RequestTimes:
     """Moments in a request's life, in monotonic seconds. One that has not come is 0."""
 
     arrival: float
@@ -83,7 +83,9 @@ class EngineMetrics:
             "time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN_SECONDS
         )
         self._gaps = histogram("inter_token_latency_seconds", "One output to the next.", _TOKEN_SECONDS)
-        self._pace = histogram("request_time_per_output_token_seconds", "A request's mean.", _TOKEN_SECONDS)
+        self._time_per_token = histogram(
+            "request_time_per_output_token_seconds", "A request's mean.", _TOKEN_SECONDS
+        )
         self._latency = histogram("e2e_request_latency_seconds", "Arrival to last token.", _REQUEST_SECONDS)
         self._queue = histogram("request_queue_time_seconds", "Arrival to first step.", _REQUEST_SECONDS)
         self._prefill = histogram(
@@ -158,7 +160,9 @@ class EngineMetrics:
     def record_gap(self, seconds: float) -> None:
         self._gaps.observe(seconds)
 
-    def record_end(self, reason: FinishReason, request: Request, output_tokens: int, times: Times) -> None:
+    def record_end(
+        self, reason: FinishReason, request: Request, output_tokens: int, times: RequestTimes
+    ) -> None:
         self._finished[reason].inc()
         if reason not in ("stop", "length"):
             return
@@ -170,7 +174,7 @@ class EngineMetrics:
         self._prompt_sizes.observe(request.prompt_tokens)
         self._output_sizes.observe(output_tokens)
         if output_tokens > 1:
-            self._pace.observe(times.decode_seconds / (output_tokens - 1))
+            self._time_per_token.observe(times.decode_seconds / (output_tokens - 1))
 
     def _info(self, name: str, text: str, labels: dict[str, object]) -> None:
         Gauge(name, text, labels, registry=self.registry).labels(**labels).set(1)

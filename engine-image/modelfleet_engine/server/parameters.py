@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass
 
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.server.conversation import Conversation, parse_conversation
 from modelfleet_engine.server.fields import Fields, Json
 
@@ -36,7 +36,7 @@ Prompt = str | list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Streaming:
+class StreamOptions:
     include_usage: bool
     continuous_usage: bool
 
@@ -49,7 +49,7 @@ class Parameters:
     n: int
     max_tokens: int | None  # None runs to the end of the context.
     min_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     schema: Json | None
     stop: tuple[str, ...]
     stop_token_ids: frozenset[int]
@@ -57,7 +57,7 @@ class Parameters:
     skip_special_tokens: bool
     echo: bool
     cache_salt: str
-    streaming: Streaming | None
+    streaming: StreamOptions | None
 
 
 def parse_parameters(body: object, *, is_chat: bool, vocab_size: int) -> Parameters:
@@ -108,9 +108,9 @@ def _check_together(parameters: Parameters, fields: Fields) -> None:
                 raise fields.invalid(key, "can't be used with a schema or a forced tool: their JSON must end")
 
 
-def _streaming(fields: Fields) -> Streaming | None:
+def _streaming(fields: Fields) -> StreamOptions | None:
     options = fields.nested("stream_options")
-    streaming = Streaming(
+    streaming = StreamOptions(
         include_usage=options.flag("include_usage"), continuous_usage=options.flag("continuous_usage_stats")
     )
     options.take("include_obfuscation")
@@ -118,10 +118,10 @@ def _streaming(fields: Fields) -> Streaming | None:
     return streaming if fields.flag("stream") else None
 
 
-def _sampling(fields: Fields, vocab_size: int, *, is_chat: bool) -> Sampling:
+def _sampling(fields: Fields, vocab_size: int, *, is_chat: bool) -> SamplingParams:
     seed = fields.integer("seed", -(2**63), 2**64 - 1)
     top_k = fields.integer("top_k", -1) or 0
-    return Sampling(
+    return SamplingParams(
         temperature=fields.number("temperature", 0, 2, default=1),
         top_p=fields.number("top_p", 0, 1, default=1),
         top_k=top_k if 0 < top_k < vocab_size else 0,

@@ -6,9 +6,9 @@ from modelfleet_engine.loading import LoadedModel
 from modelfleet_engine.scheduling.request import Request
 from modelfleet_engine.server.body import parse_json
 from modelfleet_engine.server.choice import Choice
-from modelfleet_engine.server.grammar import Rules, rules_for
+from modelfleet_engine.server.grammar import GrammarSpec, grammar_spec_for
 from modelfleet_engine.server.markup import Markup, render_chat
-from modelfleet_engine.server.parameters import Parameters, Prompt, Streaming, parse_parameters
+from modelfleet_engine.server.parameters import Parameters, Prompt, StreamOptions, parse_parameters
 from modelfleet_engine.spec.errors import RequestError
 
 # Tokenising takes a hundred bytes or more a character, so text that can't fit is refused before that.
@@ -16,13 +16,13 @@ MAX_CHARACTERS_PER_TOKEN = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class PreparedRequest:
     """What a client asked for, with none of its text: that need not stay in memory while it waits."""
 
     choices: list[Choice]  # Each prompt's n, in turn.
     n: int
-    rules: Rules | None
-    streaming: Streaming | None
+    grammar_spec: GrammarSpec | None
+    streaming: StreamOptions | None
 
 
 def check_model(name: str | None, model: LoadedModel) -> None:
@@ -31,7 +31,7 @@ def check_model(name: str | None, model: LoadedModel) -> None:
         raise RequestError(message, param="model", status=404, code="model_not_found")
 
 
-def prepare(body: bytearray, model: LoadedModel, *, is_chat: bool) -> Order:
+def prepare(body: bytearray, model: LoadedModel, *, is_chat: bool) -> PreparedRequest:
     vocab_size = model.config.dimensions.vocab_size
     parameters = parse_parameters(parse_json(body), is_chat=is_chat, vocab_size=vocab_size)
     check_model(parameters.model, model)
@@ -55,8 +55,10 @@ def prepare(body: bytearray, model: LoadedModel, *, is_chat: bool) -> Order:
                 cache_salt=parameters.cache_salt,
             )
             choices.append(Choice(len(choices), request, parameters, markup, model.tokenizer))
-    rules = rules_for(parameters.schema, conversation.functions if conversation else (), markup)
-    return Order(choices=choices, n=parameters.n, rules=rules, streaming=parameters.streaming)
+    grammar_spec = grammar_spec_for(parameters.schema, conversation.functions if conversation else (), markup)
+    return PreparedRequest(
+        choices=choices, n=parameters.n, grammar_spec=grammar_spec, streaming=parameters.streaming
+    )
 
 
 def _prompt_ids(prompt: Prompt, parameters: Parameters, model: LoadedModel) -> list[int]:

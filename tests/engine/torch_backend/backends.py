@@ -9,7 +9,7 @@ from modelfleet_engine.backends.torch.backend import TorchBackend
 from modelfleet_engine.model.checkpoint import Checkpoint
 from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
-from modelfleet_engine.scheduling.request import Request, Sampling
+from modelfleet_engine.scheduling.request import Request, SamplingParams
 from modelfleet_engine.scheduling.step import Chunk
 from modelfleet_engine.settings import EngineSettings
 from modelfleet_engine.spec.config import parse_config
@@ -33,8 +33,8 @@ def logits_at_ends(backend):
     pages = tuple(range(40, 2, -2))
     rows = []
     for index, (start, end) in enumerate(zip((0, *ENDS), ENDS, strict=False)):
-        before, after = Chunk((7,), index, (1,), Sampling()), Chunk((8,), index, (3,), None)
-        own = Chunk(tuple(TOKENS[start:end]), start, pages, Sampling())
+        before, after = Chunk((7,), index, (1,), SamplingParams()), Chunk((8,), index, (3,), None)
+        own = Chunk(tuple(TOKENS[start:end]), start, pages, SamplingParams())
         rows.append(backend.logits([before, own, after])[1].copy())
     return np.array(rows)
 
@@ -47,7 +47,9 @@ def expected_at_ends(reference):
 def mixed_requests(max_tokens=30):
     return [
         Request(
-            token_ids=TOKENS[n : 5 * n], max_tokens=max_tokens, sampling=Sampling(temperature=n % 2, seed=n)
+            token_ids=TOKENS[n : 5 * n],
+            max_tokens=max_tokens,
+            sampling=SamplingParams(temperature=n % 2, seed=n),
         )
         for n in range(1, 8)
     ]

@@ -7,13 +7,13 @@ import traceback
 import torch
 
 from benchmarks.gpu_check.kernel_checks import checks
-from modelfleet_engine.backends.torch.devices import Processor
+from modelfleet_engine.backends.torch.devices import CpuDevice
 from modelfleet_engine.backends.torch.kernels.launch import TritonOperations
 
 
 def main(dtype, major, minor, processors):
     torch.set_num_threads(1)
-    device = Processor()
+    device = CpuDevice()
     device.dtype = getattr(torch, dtype)
     device.operations = TritonOperations((int(major), int(minor)), int(processors))
     failures = {}

@@ -6,18 +6,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from modelfleet_engine.backends.torch.devices import DeviceMemory, Processor
+from modelfleet_engine.backends.torch.devices import CpuDevice, DeviceMemory
 from modelfleet_engine.backends.torch.kernels.launch import TritonOperations
 
 
-class StandInCard(Processor, TorchDispatchMode):
+class StandInCard(CpuDevice, TorchDispatchMode):
     """Inside its `with`, it counts memory as torch's allocator holds it: at its peak, until released."""
 
     def __init__(self, capability=(9, 0), processors=132, total_bytes=80 << 30, others_bytes=0):
-        Processor.__init__(self)
+        CpuDevice.__init__(self)
         TorchDispatchMode.__init__(self)
         self.name = "stand-in card"
-        self.place = torch.device("meta")
+        self.torch_device = torch.device("meta")
         self.dtype = torch.bfloat16 if capability >= (8, 0) else torch.float16
         self.operations = TritonOperations(capability, processors)
         self.total_bytes, self.others_bytes = total_bytes, others_bytes

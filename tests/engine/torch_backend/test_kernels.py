@@ -13,9 +13,9 @@ import torch
 from benchmarks.gpu_check.kernel_checks import checks
 from benchmarks.gpu_check.random_model import LLAMA_8B, random_model
 from modelfleet_engine.backends.torch.backend import TorchBackend
-from modelfleet_engine.backends.torch.devices import Processor
+from modelfleet_engine.backends.torch.devices import CpuDevice
 from modelfleet_engine.backends.torch.operations import Batch, HeadNorms, LayerCache, PackedMatrix, Rotation
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk
 from modelfleet_engine.settings import EngineSettings
 
@@ -43,7 +43,7 @@ def interpreted(request):
     return json.loads(output)
 
 
-@pytest.mark.parametrize("name", dict(checks(Processor())))
+@pytest.mark.parametrize("name", dict(checks(CpuDevice())))
 def test_a_kernel_matches_its_reference(interpreted, name):
     assert interpreted[name] is None, interpreted[name]
 
@@ -57,7 +57,7 @@ def compile_model(capability, config, **flags):
         runner = TorchBackend(*model, settings, device=card).runner
         at_start = len(kernels)
         for _ in range(40):
-            decoding = [Chunk((0,) * chance.randint(1, 3), 7, (0,), Sampling())] * chance.randint(0, 23)
+            decoding = [Chunk((0,) * chance.randint(1, 3), 7, (0,), SamplingParams())] * chance.randint(0, 23)
             prompt = Chunk((0,) * chance.choice([1, 16, chance.randint(17, 450)]), 0, (0,) * 30, None)
             runner.logits(runner.pack([*decoding, prompt]))
         assert len(kernels) == at_start

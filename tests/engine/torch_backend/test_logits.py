@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from modelfleet_engine.backends.torch.devices import Processor
+from modelfleet_engine.backends.torch.devices import CpuDevice
 from modelfleet_engine.backends.torch.operations import PackedMatrix
-from modelfleet_engine.backends.torch.packing import rounded
+from modelfleet_engine.backends.torch.packing import quantized_rows
 from modelfleet_engine.backends.torch.plain import expanded
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk
 from modelfleet_engine.spec.errors import StartupError
 from tests.engine.models import QUANTIZED_VARIANTS, VARIANTS, generate, save_variant
@@ -55,7 +55,7 @@ def test_quantising_at_load_stays_close_or_is_refused_for_a_quantised_checkpoint
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.04), (torch.float16, 0.005)])
 def test_a_cards_precisions_stay_close(variant, dtype, tolerance):
     folder, expected = variant
-    device = Processor()
+    device = CpuDevice()
     device.dtype = dtype
     with open_torch(folder, device) as backend:
         assert backend.kv_cache_dtype == str(dtype).removeprefix("torch.")
@@ -66,7 +66,7 @@ def test_a_cards_precisions_stay_close(variant, dtype, tolerance):
 def test_rounding_costs_what_its_bits_imply(kind, tolerance):
     weights = torch.randn(64, 200, generator=torch.Generator().manual_seed(0)) * 0.02
     weights[0], weights[1] = 0, 0.5
-    codes, scales, zeros = rounded(weights, kind)
+    codes, scales, zeros = quantized_rows(weights, kind)
     zeros = None if zeros is None else zeros.T
     matrix = PackedMatrix(kind=kind, codes=codes, scales=scales.T, zeros=zeros, group_columns=32)
     restored = expanded(matrix)[:, :200]
@@ -84,7 +84,10 @@ def test_output_is_the_same_alone_in_a_batch_after_preemption_and_without_graphs
 
 
 def test_a_sequence_whose_cache_is_not_numbers_fails_alone(tiny_llama):
-    chunks = [Chunk((5,), 3, (0,), Sampling(temperature=1)), Chunk((5, 6), 0, (1,), Sampling(temperature=1))]
+    chunks = [
+        Chunk((5,), 3, (0,), SamplingParams(temperature=1)),
+        Chunk((5, 6), 0, (1,), SamplingParams(temperature=1)),
+    ]
     with open_torch(tiny_llama) as backend:
         for layer in backend.runner.cache:
             layer.values[:2] = torch.nan
@@ -97,9 +100,9 @@ def test_a_sequence_whose_cache_is_not_numbers_fails_alone(tiny_llama):
         ([Chunk((259,), 0, (0,), None)], "out of range"),
         ([Chunk((1,), 16, (0,), None)], "out of range"),
         ([Chunk((1,), 0, (10**6,), None)], "out of range"),
-        ([Chunk((1,), 0, (0,), Sampling(), draft_tokens=1)], "out of range"),
+        ([Chunk((1,), 0, (0,), SamplingParams(), draft_tokens=1)], "out of range"),
         ([Chunk((1,) * 257, 0, tuple(range(17)), None)], "larger than"),
-        ([Chunk((1,), 0, (0,), Sampling())] * 33, "larger than"),
+        ([Chunk((1,), 0, (0,), SamplingParams())] * 33, "larger than"),
     ],
 )
 def test_nothing_out_of_range_reaches_the_kernels(tiny_llama, chunks, words):

@@ -11,13 +11,13 @@ from benchmarks.gpu_check.random_model import LLAMA_8B, random_model
 from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.backend import TorchBackend
 from modelfleet_engine.backends.torch.devices import DeviceMemory
-from modelfleet_engine.backends.torch.group import Group
+from modelfleet_engine.backends.torch.group import TensorParallelGroup
 from modelfleet_engine.backends.torch.startup import room_for_cache, worst_step
-from modelfleet_engine.backends.torch.weights import Loader
+from modelfleet_engine.backends.torch.weights import WeightLoader
 from modelfleet_engine.model.checkpoint import Checkpoint
 from modelfleet_engine.model.decoder import locate_weights
 from modelfleet_engine.model.source import ModelSource
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk
 from modelfleet_engine.settings import EngineSettings
 from modelfleet_engine.spec import gpu_footprint
@@ -45,7 +45,7 @@ def started(card, config, **flags):
 
 
 def queue(backend, card, chunks):
-    sampler.pick(backend.runner.logits(backend.runner.pack(chunks)), chunks, card)
+    sampler.sample(backend.runner.logits(backend.runner.pack(chunks)), chunks, card)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_the_cache_fills_the_share_no_step_passes_it_and_the_plan_is_close(seqs,
         for _ in range(10):
             count = chance.randint(1, seqs)
             tokens = chance.randint(1, step_tokens // count)
-            sampling = Sampling(temperature=1, top_p=0.9, logprobs=chance.choice([None, 20]))
+            sampling = SamplingParams(temperature=1, top_p=0.9, logprobs=chance.choice([None, 20]))
             queue(backend, card, [Chunk((0,) * tokens, 8192 - tokens, (0,) * 512, sampling)] * count)
         assert card.held_bytes < 18 * GIB - gpu_footprint.SPARE_BYTES / 2
     model = parse_config(ONE_LAYER).dimensions
@@ -86,7 +86,7 @@ def test_a_step_makes_as_many_calls_for_many_sequences_as_for_few_and_reads_no_t
     with started(card, SMALL, enforce_eager=True, max_num_seqs=64) as backend:
         for count in (3, 50):
             before = card.calls
-            decoding = [Chunk((0,), 5, (0,), Sampling(temperature=1, top_p=0.9, logprobs=1))] * count
+            decoding = [Chunk((0,), 5, (0,), SamplingParams(temperature=1, top_p=0.9, logprobs=1))] * count
             queue(backend, card, [*decoding, Chunk((0,) * 40, 0, (1, 2, 3), None)])
             counts.append(card.calls - before)
     assert counts[0] == counts[1]
@@ -134,7 +134,9 @@ def test_weights_stay_quantised_and_take_what_the_planner_is_told(tmp_path, name
     stored = locate_weights(Checkpoint(source), config.dimensions)
     for ranks in (1, 4):
         with StandInCard() as card:
-            weights = Loader(config, quantization, card, Group(ranks - 1, ranks)).load(stored)
+            weights = WeightLoader(config, quantization, card, TensorParallelGroup(ranks - 1, ranks)).load(
+                stored
+            )
         assert card.live_bytes == gpu_footprint.weights_bytes(config.dimensions, ranks, quantization)
         assert isinstance(weights.layers[0].down.parts[0].matrix, torch.Tensor) == (
             not quantization and name not in QUANTIZED_VARIANTS

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from modelfleet_engine.backends import choice
-from modelfleet_engine.backends.torch.devices import CudaDevice, require_cards
+from modelfleet_engine.backends import selection
+from modelfleet_engine.backends.torch.devices import CudaDevice, require_gpus
 from modelfleet_engine.cli import parse_settings
 from modelfleet_engine.spec.errors import StartupError
 from tests.engine.servers import COMMAND
@@ -18,7 +18,7 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is bui
 
 def refusal(*flags):
     with pytest.raises(StartupError) as caught:
-        choice.choose_backend(parse_settings(["model", *flags]))
+        selection.choose_backend(parse_settings(["model", *flags]))
     return str(caught.value)
 
 
@@ -39,7 +39,7 @@ def test_the_engine_fails_in_one_line_before_it_looks_for_the_model(tmp_path):
 
 
 def test_the_cpu_image_names_the_cuda_image():
-    with mock.patch.object(choice, "find_spec", return_value=None):
+    with mock.patch.object(selection, "find_spec", return_value=None):
         assert "Use the image modelfleet-engine-cuda" in refusal("--device=cuda")
 
 
@@ -52,12 +52,12 @@ def test_a_cuda_build_with_no_driver_or_too_few_cards_says_so(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError("Found no NVIDIA driver.")))
     with pytest.raises(StartupError, match=r"Found no NVIDIA driver\. Check .* supports CUDA 13\.0"):
-        require_cards(1)
+        require_gpus(1)
     monkeypatch.setattr(torch.cuda, "init", mock.Mock())
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    require_cards(1)
+    require_gpus(1)
     with pytest.raises(StartupError, match="needs 2 GPUs, and CUDA shows 1"):
-        require_cards(2)
+        require_gpus(2)
 
 
 @needs_triton

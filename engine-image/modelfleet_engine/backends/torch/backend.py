@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.devices import Device, open_device
-from modelfleet_engine.backends.torch.group import Group
+from modelfleet_engine.backends.torch.group import TensorParallelGroup
 from modelfleet_engine.backends.torch.ranks import Workers
 from modelfleet_engine.backends.torch.startup import start_rank
 from modelfleet_engine.model.decoder import DecoderWeights
@@ -38,11 +38,11 @@ class TorchBackend:
                 f"The checkpoint is already quantised with {stored.method}. Leave out --quantization."
             )
         self._device = device or open_device(settings, 0)
-        self._group = Group(0, ranks)
+        self._group = TensorParallelGroup(0, ranks)
         self._workers = Workers(config, weights, settings) if ranks > 1 else None
         try:
             if self._workers:
-                self._group.join(self._workers.meeting_file, self._device.place)
+                self._group.join(self._workers.store_file, self._device.torch_device)
             self.runner = start_rank(config, weights, settings, self._device, self._group)
         except BaseException:
             if self._workers:
@@ -56,7 +56,7 @@ class TorchBackend:
         )
 
     def step(self, chunks: Sequence[Chunk]) -> list[Sampled]:
-        return sampler.read(sampler.pick(self._queue(chunks), chunks, self._device), chunks)
+        return sampler.read(sampler.sample(self._queue(chunks), chunks, self._device), chunks)
 
     def logits(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """Computes the batch, and brings each chunk's `logit_rows` to the host."""

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from modelfleet_engine.backends.torch.devices import Device
-from modelfleet_engine.backends.torch.group import Group
+from modelfleet_engine.backends.torch.group import TensorParallelGroup
 from modelfleet_engine.backends.torch.operations import Batch, LayerCache, Rotation
-from modelfleet_engine.backends.torch.weights import Part, TorchLayer, TorchProjection, Weights
+from modelfleet_engine.backends.torch.weights import ProjectionPart, TorchLayer, TorchProjection, Weights
 from modelfleet_engine.spec import gpu_footprint
 from modelfleet_engine.spec.config import ModelConfig
 from modelfleet_engine.spec.footprint import PAGE_TOKENS
@@ -24,22 +24,26 @@ _KV_DTYPES = {
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, device: Device, group: Group) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, device: Device, group: TensorParallelGroup
+    ) -> None:
         self.config = config
         self.weights = weights
         self.device = device
         self.group = group
         self._operations = device.operations
-        self._frequencies = torch.tensor(config.inverse_frequencies, dtype=torch.float32, device=device.place)
+        self._frequencies = torch.tensor(
+            config.inverse_frequencies, dtype=torch.float32, device=device.torch_device
+        )
 
     def new_cache(self, pages: int, kv_cache_dtype: str) -> list[LayerCache]:
         """Not zeroed: attention reads no slot that has not been written."""
         shard = gpu_footprint.shard(self.config.dimensions, self.group.size)
-        shape, place = (shard.layers, 2, pages, shard.kv_heads, PAGE_TOKENS), self.device.place
-        pool = torch.empty(*shape, shard.head_dim, dtype=_KV_DTYPES[kv_cache_dtype], device=place)
+        shape, torch_device = (shard.layers, 2, pages, shard.kv_heads, PAGE_TOKENS), self.device.torch_device
+        pool = torch.empty(*shape, shard.head_dim, dtype=_KV_DTYPES[kv_cache_dtype], device=torch_device)
         if kv_cache_dtype != "int8":
             return [LayerCache(*layer) for layer in pool]
-        scales = torch.empty(shape, dtype=torch.float32, device=place)
+        scales = torch.empty(shape, dtype=torch.float32, device=torch_device)
         return [LayerCache(*layer, *its_scales) for layer, its_scales in zip(pool, scales, strict=True)]
 
     def forward(self, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
@@ -58,7 +62,7 @@ class Decoder:
         return normalise(residual, update, self.weights.final_norm, epsilon)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        padded = self.group.side_by_side(functional.linear(hidden, self.weights.head))
+        padded = self.group.all_gather(functional.linear(hidden, self.weights.head))
         return padded[:, : self.config.dimensions.vocab_size]
 
     def _rotation(self, positions: Tensor) -> Rotation:
@@ -73,7 +77,7 @@ class Decoder:
             return table.index_select(0, token_ids)
         own = token_ids - self.group.rank * len(table)
         rows = own.clamp(0, len(table) - 1)
-        return self.group.summed(table.index_select(0, rows).masked_fill_((rows != own)[:, None], 0))
+        return self.group.all_reduce(table.index_select(0, rows).masked_fill_((rows != own)[:, None], 0))
 
     def _attention(
         self,
@@ -94,12 +98,12 @@ class Decoder:
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
         if projection.bias is not None:
             output += projection.bias
-        return self.group.summed(output) if projection.is_split_by_columns else output
+        return self.group.all_reduce(output) if projection.is_split_by_columns else output
 
-    def _multiply(self, inputs: Tensor, part: Part, is_split_by_columns: bool) -> Tensor:
+    def _multiply(self, inputs: Tensor, part: ProjectionPart, is_split_by_columns: bool) -> Tensor:
         if isinstance(part.matrix, Tensor):
             return functional.linear(inputs, part.matrix)
         if part.column_order is not None:
-            inputs = self.group.side_by_side(inputs) if is_split_by_columns else inputs
+            inputs = self.group.all_gather(inputs) if is_split_by_columns else inputs
             inputs = inputs.index_select(1, part.column_order)
         return self._operations.multiply(inputs, part.matrix)

@@ -24,7 +24,7 @@ class DeviceMemory(NamedTuple):
 
 class Device(Protocol):
     name: str
-    place: torch.device
+    torch_device: torch.device
     dtype: torch.dtype
     operations: Operations
 
@@ -42,15 +42,15 @@ class Device(Protocol):
 
 
 def upload(device: Device, values: NDArray[Any]) -> Tensor:
-    return device.staged(values).to(device.place, non_blocking=True)
+    return device.staged(values).to(device.torch_device, non_blocking=True)
 
 
-class Processor:
+class CpuDevice:
     """The CPU, in float32. A replay runs the work again, on the padded buffers that a graph would have."""
 
     def __init__(self) -> None:
         self.name = "cpu"
-        self.place = torch.device("cpu")
+        self.torch_device = torch.device("cpu")
         self.dtype = torch.float32
         self.operations: Operations = PlainOperations()
 
@@ -80,7 +80,7 @@ class CudaDevice:
                 f"the bundled engine needs {MIN_COMPUTE_CAPABILITY}. Use a newer card, or runtime llamacpp."
             )
         self.name: str = properties.name
-        self.place = torch.device("cuda", index)
+        self.torch_device = torch.device("cuda", index)
         self.dtype = torch.bfloat16 if capability >= (8, 0) else torch.float16
         self.operations: Operations = TritonOperations(capability, properties.multi_processor_count)
 
@@ -118,10 +118,10 @@ def open_device(settings: EngineSettings, rank: int) -> Device:
         torch.set_num_threads(settings.threads or 1)
         return CudaDevice(rank)
     torch.set_num_threads(max(1, (settings.threads or usable_cores()) // settings.tensor_parallel_size))
-    return Processor()
+    return CpuDevice()
 
 
-def require_cards(count: int) -> None:
+def require_gpus(count: int) -> None:
     if torch.version.cuda is None:
         raise StartupError(
             f"--device cuda needs a CUDA build of torch, and this is {torch.__version__}. "

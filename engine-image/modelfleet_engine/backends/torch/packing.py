@@ -20,7 +20,7 @@ class PackedRows(NamedTuple):
     zeros: Tensor | None
 
 
-def rounded(weights: Tensor, kind: Kind) -> PackedRows:
+def quantized_rows(weights: Tensor, kind: Kind) -> PackedRows:
     """Quantises floats, in blocks of columns."""
     padded, group = packed_layout(weights.shape[1], BLOCK_COLUMNS)
     blocks = torch.unflatten(functional.pad(weights.float(), (0, padded - weights.shape[1])), 1, (-1, group))

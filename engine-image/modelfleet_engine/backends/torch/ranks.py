@@ -23,12 +23,12 @@ class Workers:
 
     def __init__(self, config: ModelConfig, weights: DecoderWeights, settings: EngineSettings) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="modelfleet-ranks-")
-        self.meeting_file = os.path.join(self._folder.name, "store")
+        self.store_file = os.path.join(self._folder.name, "store")
         self._is_stopping = False
         # In sessions of their own, Ctrl-C does not reach them while rank 0 drains.
         self._processes = [
             subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.worker", str(rank), self.meeting_file],
+                [sys.executable, "-m", f"{__package__}.worker", str(rank), self.store_file],
                 stdin=subprocess.PIPE,
                 start_new_session=True,
             )

@@ -20,7 +20,7 @@ from modelfleet_engine.settings import EngineSettings
 from modelfleet_engine.spec import gpu_footprint
 
 
-class Runner:
+class ModelRunner:
     """Owns the KV cache, and the buffers whose addresses the graphs hold."""
 
     def __init__(
@@ -44,9 +44,9 @@ class Runner:
         shard = gpu_footprint.shard(sizes, decoder.group.size)
         tile_tokens = device.operations.tile_tokens(shard.heads // shard.kv_heads, shard.head_dim)
         self.pack = BatchPacker(self.limits, tile_tokens, self.buckets).pack
-        self._inputs = torch.zeros(self.limits.input_values, dtype=torch.int32, device=device.place)
+        self._inputs = torch.zeros(self.limits.input_values, dtype=torch.int32, device=device.torch_device)
         hidden_shape = (max(self.buckets, default=0), sizes.hidden_size)
-        self._hidden = torch.zeros(hidden_shape, dtype=device.dtype, device=device.place)
+        self._hidden = torch.zeros(hidden_shape, dtype=device.dtype, device=device.torch_device)
         self._replays: dict[Layout, Work] = {}
 
     def record_graphs(self) -> None:

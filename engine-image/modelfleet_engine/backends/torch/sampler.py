@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from modelfleet_engine.backends.torch.devices import Device, upload
 from modelfleet_engine.model.sampling import GREEDY_BELOW, uniform_draw
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk, Logprobs, Sampled
 from modelfleet_engine.spec.gpu_footprint import SAMPLED_ROWS
 
@@ -24,11 +24,11 @@ _NO_TOKEN = -1
 
 class _Row(NamedTuple):
     chunk: Chunk
-    sampling: Sampling
+    sampling: SamplingParams
     position: int
 
 
-class Picks(NamedTuple):
+class SamplerOutput(NamedTuple):
     """Of some rows, still on the device."""
 
     token_ids: Tensor
@@ -36,7 +36,7 @@ class Picks(NamedTuple):
     """The picks' logprobs, the likeliest tokens, and theirs."""
 
 
-def pick(logits: Tensor, chunks: Sequence[Chunk], device: Device) -> list[Picks]:
+def sample(logits: Tensor, chunks: Sequence[Chunk], device: Device) -> list[SamplerOutput]:
     """Queues the work, a block of rows at a time so that its memory is bounded."""
     rows = [
         _Row(chunk, chunk.sampling, chunk.end_position - chunk.draft_tokens + index)
@@ -45,16 +45,16 @@ def pick(logits: Tensor, chunks: Sequence[Chunk], device: Device) -> list[Picks]
         for index in range(chunk.logit_rows)
     ]
     return [
-        _pick_block(logits[start : start + SAMPLED_ROWS], rows[start : start + SAMPLED_ROWS], device)
+        _sample_block(logits[start : start + SAMPLED_ROWS], rows[start : start + SAMPLED_ROWS], device)
         for start in range(0, len(rows), SAMPLED_ROWS)
     ]
 
 
-def read(picks: Sequence[Picks], chunks: Sequence[Chunk]) -> list[Sampled]:
+def read(outputs: Sequence[SamplerOutput], chunks: Sequence[Chunk]) -> list[Sampled]:
     """Waits for the picks, and keeps each chunk's up to the first that differs from its guess."""
     token_ids: list[int] = []
     reports: list[Any] = []
-    for block in picks:
+    for block in outputs:
         token_ids += block.token_ids.tolist()
         if block.logprobs:
             reports += zip(*(values.tolist() for values in block.logprobs), strict=True)
@@ -65,11 +65,11 @@ def read(picks: Sequence[Picks], chunks: Sequence[Chunk]) -> list[Sampled]:
         if not chunk.sampling:
             continue
         end = first
-        for guess in (*chunk.token_ids[len(chunk.token_ids) - chunk.draft_tokens :], None):
+        for draft_id in (*chunk.token_ids[len(chunk.token_ids) - chunk.draft_tokens :], None):
             if token_ids[end] == _NO_TOKEN:
                 break
             end += 1
-            if token_ids[end - 1] != guess:
+            if token_ids[end - 1] != draft_id:
                 break
         count = chunk.sampling.logprobs
         logprobs = [] if count is None else [_reported(count, *report) for report in reports[first:end]]
@@ -82,31 +82,31 @@ def _reported(count: int, chosen: float, token_ids: list[int], values: list[floa
     return Logprobs(chosen, sorted(zip(token_ids, values, strict=True), key=lambda t: (-t[1], t[0]))[:count])
 
 
-def _is_greedy(sampling: Sampling) -> bool:
+def _is_greedy(sampling: SamplingParams) -> bool:
     return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
 
-def _pick_block(logits: Tensor, rows: Sequence[_Row], device: Device) -> Picks:
-    steered = _steered(logits, rows, device)
-    best, token_ids = steered.max(dim=1)
+def _sample_block(logits: Tensor, rows: Sequence[_Row], device: Device) -> SamplerOutput:
+    processed = _processed(logits, rows, device)
+    best, token_ids = processed.max(dim=1)
     if not all(_is_greedy(row.sampling) for row in rows):
-        token_ids = _drawn(steered.float() - best[:, None], token_ids, rows, device)
+        token_ids = _drawn(processed.float() - best[:, None], token_ids, rows, device)
     counts = [row.sampling.logprobs for row in rows if row.sampling.logprobs is not None]
     logprobs = None
     if counts:
         own = logits.float().log_softmax(dim=1)
         top = own.topk(min(max(1, *counts), own.shape[1]), dim=1)
         logprobs = own.gather(1, token_ids[:, None])[:, 0], top.indices, top.values
-    return Picks(token_ids.masked_fill(~best.isfinite(), _NO_TOKEN), logprobs)
+    return SamplerOutput(token_ids.masked_fill(~best.isfinite(), _NO_TOKEN), logprobs)
 
 
-def _steered(logits: Tensor, rows: Sequence[_Row], device: Device) -> Tensor:
+def _processed(logits: Tensor, rows: Sequence[_Row], device: Device) -> Tensor:
     if not any(row.chunk.allowed is not None or row.chunk.history or row.sampling.logit_bias for row in rows):
         return logits
     vocab_size = logits.shape[1]
     logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     masks = np.full((len(rows), -(-vocab_size // 8)), 255, np.uint8)
-    biases, repeats, penalties = _Edits(), _Edits(), _Edits()
+    biases, repeats, penalties = _LogitEdits(), _LogitEdits(), _LogitEdits()
     for index, (chunk, sampling, _) in enumerate(rows):
         offset = index * vocab_size
         if chunk.allowed is not None:
@@ -114,10 +114,10 @@ def _steered(logits: Tensor, rows: Sequence[_Row], device: Device) -> Tensor:
         if sampling.logit_bias:
             biases.add(offset, *zip(*sampling.logit_bias, strict=True))
         if chunk.history:
-            seen, prompt_tokens = chunk.history
+            history_ids, prompt_tokens = chunk.history
             if sampling.repetition_penalty != 1:
-                repeats.add(offset, seen, sampling.repetition_penalty)
-            output, counts = np.unique(np.array(seen[prompt_tokens:], np.int64), return_counts=True)
+                repeats.add(offset, history_ids, sampling.repetition_penalty)
+            output, counts = np.unique(np.array(history_ids[prompt_tokens:], np.int64), return_counts=True)
             penalties.add(offset, output, counts * sampling.frequency_penalty + sampling.presence_penalty)
 
     if any(row.chunk.allowed is not None for row in rows):
@@ -137,7 +137,7 @@ def _steered(logits: Tensor, rows: Sequence[_Row], device: Device) -> Tensor:
     return logits
 
 
-class _Edits:
+class _LogitEdits:
     """An amount for some of a block's logits, gathered so that one operation applies them all."""
 
     def __init__(self) -> None:
@@ -177,13 +177,13 @@ def _drawn(shifted: Tensor, best_ids: Tensor, rows: Sequence[_Row], device: Devi
         ranked = weights.sort(descending=True).values if has_top_p else weights.topk(most_top_k).values
         floor = floor.maximum(ranked.gather(1, (top_k.long() - 1).clamp(min=0)) * (top_k > 0))
         if has_top_p:
-            last = _passing(ranked.masked_fill_(ranked < floor, 0), top_p)
+            last = _first_past_share(ranked.masked_fill_(ranked < floor, 0), top_p)
             floor = floor.maximum(ranked.gather(1, last) * (top_p < 1))
-    token_ids = _passing(weights.masked_fill_(weights < floor, 0), draw.clamp(min=0))
+    token_ids = _first_past_share(weights.masked_fill_(weights < floor, 0), draw.clamp(min=0))
     return torch.where(draw < 0, best_ids[:, None], token_ids)[:, 0]
 
 
-def _passing(weights: Tensor, share: Tensor) -> Tensor:
+def _first_past_share(weights: Tensor, share: Tensor) -> Tensor:
     """In each row, the first index whose running total passes `share` of the whole: (rows, 1).
 
     A running total along a whole row is slow on a GPU, so the block is found first.

@@ -9,12 +9,12 @@ from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.batches import SHORT_CHUNK_TOKENS, graph_buckets
 from modelfleet_engine.backends.torch.decoder import Decoder
 from modelfleet_engine.backends.torch.devices import Device, DeviceMemory
-from modelfleet_engine.backends.torch.group import Group
-from modelfleet_engine.backends.torch.runner import Runner
-from modelfleet_engine.backends.torch.weights import Loader
+from modelfleet_engine.backends.torch.group import TensorParallelGroup
+from modelfleet_engine.backends.torch.runner import ModelRunner
+from modelfleet_engine.backends.torch.weights import WeightLoader
 from modelfleet_engine.model.decoder import DecoderWeights
 from modelfleet_engine.scheduling.pages import pages_for
-from modelfleet_engine.scheduling.request import Sampling
+from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk, TokenHistory
 from modelfleet_engine.settings import EngineSettings
 from modelfleet_engine.spec import footprint, gpu_footprint
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_UTILIZATION = 0.9
 _DEFAULT_CPU_KV_BYTES = 1 << 30
-_COSTLIEST = Sampling(
+_COSTLIEST = SamplingParams(
     temperature=1, top_p=0.5, top_k=2, repetition_penalty=2, logit_bias=((0, 1),), logprobs=20
 )
 _SMALLER = (
@@ -35,17 +35,21 @@ _SMALLER = (
 
 
 def start_rank(
-    config: ModelConfig, stored: DecoderWeights, settings: EngineSettings, device: Device, group: Group
-) -> Runner:
+    config: ModelConfig,
+    stored: DecoderWeights,
+    settings: EngineSettings,
+    device: Device,
+    group: TensorParallelGroup,
+) -> ModelRunner:
     """Every rank must call this, as they run its steps together."""
     try:
         before = device.memory()
-        weights = Loader(config, settings.quantization, device, group).load(stored)
+        weights = WeightLoader(config, settings.quantization, device, group).load(stored)
         decoder = Decoder(config, weights, device, group)
         dtype = _kv_cache_dtype(config.dimensions, settings, device)
         room_bytes = _measured_room(decoder, settings, dtype, before) if before else None
         pages = settings.kv_pages or _kv_pages(decoder, settings, dtype, room_bytes)
-        runner = Runner(decoder, settings, pages, dtype)
+        runner = ModelRunner(decoder, settings, pages, dtype)
         runner.record_graphs()
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -77,10 +81,10 @@ def _measured_room(
 ) -> int:
     """Rehearses on a cache of one page. No step's memory depends on the length of its contexts."""
     device = decoder.device
-    runner = Runner(decoder, settings, 1, kv_cache_dtype)
+    runner = ModelRunner(decoder, settings, 1, kv_cache_dtype)
 
     def run(chunks: list[Chunk]) -> None:
-        sampler.pick(runner.logits(runner.pack(chunks)), chunks, device)
+        sampler.sample(runner.logits(runner.pack(chunks)), chunks, device)
 
     for chunks in _steps_that_compile_every_kernel(runner):
         run(chunks)
@@ -94,7 +98,7 @@ def _measured_room(
     return room_for_cache(before, after, settings.gpu_memory_utilization or DEFAULT_UTILIZATION)
 
 
-def worst_step(runner: Runner) -> list[Chunk]:
+def worst_step(runner: ModelRunner) -> list[Chunk]:
     """The whole token budget, and every row of logits sampled in the costliest way."""
     limits = runner.limits
     everything = b"\xff" * -(-limits.vocab_size // 8)
@@ -105,12 +109,12 @@ def worst_step(runner: Runner) -> list[Chunk]:
     ]
 
 
-def _steps_that_compile_every_kernel(runner: Runner) -> Iterator[list[Chunk]]:
+def _steps_that_compile_every_kernel(runner: ModelRunner) -> Iterator[list[Chunk]]:
     """A kernel that was first compiled for a request would stall its whole batch for seconds."""
     for tokens in graph_buckets(runner.limits.step_tokens):
         yield [_prompt(1)] * tokens
         if tokens > SHORT_CHUNK_TOKENS:
-            yield [_prompt(tokens)._replace(sampling=Sampling())]
+            yield [_prompt(tokens)._replace(sampling=SamplingParams())]
 
 
 def _prompt(tokens: int) -> Chunk:
@@ -142,7 +146,7 @@ def _kv_pages(decoder: Decoder, settings: EngineSettings, kv_cache_dtype: str, r
                 f"--kv-cache-memory-bytes {given_bytes} is more than the {room_bytes} that the weights and "
                 "the largest step leave. Lower it, or raise --gpu-memory-utilization."
             )
-    given_bytes = group.least(given_bytes, decoder.device.place)
+    given_bytes = group.all_min(given_bytes, decoder.device.torch_device)
     tokens = footprint.kv_cache_tokens(given_bytes, token_bytes)
     if given_bytes < needed_bytes:
         raise StartupError(f"The KV cache holds {tokens} tokens, too few for one request. {fix}")

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from modelfleet_engine.backends.torch.devices import Device
-from modelfleet_engine.backends.torch.group import Group
+from modelfleet_engine.backends.torch.group import TensorParallelGroup
 from modelfleet_engine.backends.torch.operations import HeadNorms, PackedMatrix
-from modelfleet_engine.backends.torch.packing import Kind, PackedRows, packed, rounded
+from modelfleet_engine.backends.torch.packing import Kind, PackedRows, packed, quantized_rows
 from modelfleet_engine.model.checkpoint import StoredTensor
 from modelfleet_engine.model.decoder import DecoderWeights, LayerWeights, Linear
 from modelfleet_engine.model.quantized import QuantizedMatrix
@@ -28,14 +28,14 @@ from modelfleet_engine.spec.footprint import BLOCK_COLUMNS
 _SLICE_WEIGHTS = 1 << 22
 
 
-class Part(NamedTuple):
+class ProjectionPart(NamedTuple):
     matrix: Tensor | PackedMatrix
     column_order: Tensor | None = None
     """For a checkpoint that groups its columns out of order: which of all the ranks' inputs each takes."""
 
 
 class TorchProjection(NamedTuple):
-    parts: tuple[Part, ...]
+    parts: tuple[ProjectionPart, ...]
     """Their outputs lie side by side. There are several only if the checkpoint stores them unalike."""
     bias: Tensor | None
     is_split_by_columns: bool
@@ -65,11 +65,15 @@ class _Rows(NamedTuple):
     span: range
 
 
-class Loader:
-    def __init__(self, config: ModelConfig, quantization: str | None, device: Device, group: Group) -> None:
+class WeightLoader:
+    def __init__(
+        self, config: ModelConfig, quantization: str | None, device: Device, group: TensorParallelGroup
+    ) -> None:
         self._config = config
         self._shard = gpu_footprint.shard(config.dimensions, group.size)
-        self._rounding: Kind | None = "int4" if quantization == "int4" else "int8" if quantization else None
+        self._quantization: Kind | None = (
+            "int4" if quantization == "int4" else "int8" if quantization else None
+        )
         self._device = device
         self._group = group
 
@@ -115,7 +119,7 @@ class Loader:
             bias.zero_()  # The ranks' outputs are summed, and it must count once.
         return TorchProjection(parts, bias, own_columns is not None)
 
-    def _part(self, blocks: Sequence[_Rows], columns: range) -> Part:
+    def _part(self, blocks: Sequence[_Rows], columns: range) -> ProjectionPart:
         row_count = sum(len(block.span) for block in blocks)
         coded = [(of.weight, span) for of, span in blocks if isinstance(of.weight, QuantizedMatrix)]
         if coded:
@@ -126,14 +130,16 @@ class Loader:
             if isinstance(of.weight, StoredTensor)
             for values in self._slices(of.weight, span)
         )
-        if kind := self._rounding:
+        if kind := self._quantization:
             _, group = gpu_footprint.packed_layout(len(columns), BLOCK_COLUMNS)
-            return Part(_stacked((rounded(values, kind) for values in slices), row_count, kind, group))
-        return Part(self._filled(slices, row_count, len(columns)))
+            return ProjectionPart(
+                _stacked((quantized_rows(values, kind) for values in slices), row_count, kind, group)
+            )
+        return ProjectionPart(self._filled(slices, row_count, len(columns)))
 
     def _coded_part(
         self, blocks: Sequence[tuple[QuantizedMatrix, range]], row_count: int, columns: range
-    ) -> Part:
+    ) -> ProjectionPart:
         first = blocks[0][0]
         kind: Kind = "fp8" if first.scheme.method == "fp8" else "int4" if first.scheme.bits == 4 else "int8"
         shards = first.shape[1] // len(columns)
@@ -158,7 +164,7 @@ class Loader:
                         yield PackedRows(codes, scales.half(), zeros.half())
 
         column_order = self._tensor(order.astype(np.int32)) if first.scheme.reordered else None
-        return Part(_stacked(slices(), row_count, kind, group), column_order)
+        return ProjectionPart(_stacked(slices(), row_count, kind, group), column_order)
 
     def _vocabulary(self, tensor: StoredTensor) -> Tensor:
         own = self._own(self._shard.vocab_size)
@@ -166,7 +172,7 @@ class Loader:
         return self._filled(slices, len(own), tensor.shape[1])
 
     def _filled(self, slices: Iterable[Tensor], row_count: int, columns: int) -> Tensor:
-        matrix = torch.zeros(row_count, columns, dtype=self._device.dtype, device=self._device.place)
+        matrix = torch.zeros(row_count, columns, dtype=self._device.dtype, device=self._device.torch_device)
         start = 0
         for values in slices:
             matrix[start : start + len(values)] = values
@@ -186,7 +192,7 @@ class Loader:
         return self._tensor(tensor.read_float32())
 
     def _tensor(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(values).to(self._device.place)
+        return torch.from_numpy(values).to(self._device.torch_device)
 
 
 def _storage(weight: StoredTensor | QuantizedMatrix) -> bytes | None:

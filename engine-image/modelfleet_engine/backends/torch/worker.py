@@ -20,16 +20,16 @@ def _read_messages(inbox: "queue.SimpleQueue[Any]") -> None:
         os._exit(0)
 
 
-def _serve(rank: int, meeting_file: str) -> None:
+def _serve(rank: int, store_file: str) -> None:
     from modelfleet_engine.backends.torch.devices import open_device
-    from modelfleet_engine.backends.torch.group import Group
+    from modelfleet_engine.backends.torch.group import TensorParallelGroup
     from modelfleet_engine.backends.torch.startup import start_rank
 
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read_messages, args=(inbox,), daemon=True).start()
     config, weights, settings = inbox.get()
-    device, group = open_device(settings, rank), Group(rank, settings.tensor_parallel_size)
-    group.join(meeting_file, device.place)
+    device, group = open_device(settings, rank), TensorParallelGroup(rank, settings.tensor_parallel_size)
+    group.join(store_file, device.torch_device)
     runner = start_rank(config, weights, settings, device, group)
     while step := inbox.get():
         runner.logits(step)
@@ -37,10 +37,10 @@ def _serve(rank: int, meeting_file: str) -> None:
     group.leave()
 
 
-def main(rank: int, meeting_file: str) -> None:
+def main(rank: int, store_file: str) -> None:
     status = 1
     try:
-        _serve(rank, meeting_file)
+        _serve(rank, store_file)
         status = 0
     except StartupError as error:
         print(f"modelfleet-engine: error: rank {rank}: {error}", file=sys.stderr, flush=True)

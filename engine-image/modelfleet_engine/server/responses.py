@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 
 from modelfleet_engine.loading import LoadedModel
-from modelfleet_engine.server.choice import Piece, Scored
+from modelfleet_engine.server.choice import ChoiceDelta, ScoredToken
 from modelfleet_engine.server.fields import Json
-from modelfleet_engine.server.prompts import Order
+from modelfleet_engine.server.prompts import PreparedRequest
 from modelfleet_engine.spec.errors import RequestError
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -25,12 +25,12 @@ def event(body: Json) -> str:
     return f"data: {_encode(body)}\n\n"
 
 
-def usage(order: Order, output_tokens: int | None = None) -> Json:
+def usage(prepared: PreparedRequest, output_tokens: int | None = None) -> Json:
     """A prompt counts once, however many choices it has."""
-    requests = [choice.request for choice in order.choices[:: order.n]]
+    requests = [choice.request for choice in prepared.choices[:: prepared.n]]
     prompt_tokens = sum(request.prompt_tokens for request in requests)
     if output_tokens is None:
-        output_tokens = sum(choice.output_tokens for choice in order.choices)
+        output_tokens = sum(choice.output_tokens for choice in prepared.choices)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": output_tokens,
@@ -39,16 +39,16 @@ def usage(order: Order, output_tokens: int | None = None) -> Json:
     }
 
 
-class Reply:
+class ResponseEncoder:
     """One answer, whole or as events."""
 
-    def __init__(self, model: LoadedModel, order: Order, *, is_chat: bool) -> None:
+    def __init__(self, model: LoadedModel, prepared: PreparedRequest, *, is_chat: bool) -> None:
         self._token_bytes = model.tokenizer.token_bytes
-        self._order = order
+        self._prepared = prepared
         self._is_chat = is_chat
-        self._counts_as_it_goes = bool(order.streaming and order.streaming.continuous_usage)
+        self._continuous_usage = bool(prepared.streaming and prepared.streaming.continuous_usage)
         self._sent_tokens: dict[int, int] = {}  # By choice, once it has begun.
-        chat_kind = "chat.completion.chunk" if order.streaming else "chat.completion"
+        chat_kind = "chat.completion.chunk" if prepared.streaming else "chat.completion"
         self._header = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(16)}",
             "object": chat_kind if is_chat else "text_completion",
@@ -57,58 +57,58 @@ class Reply:
         }
         self._event_start = f'data: {_encode(self._header)[:-1]},"choices":[{{"index":'
 
-    def whole(self, pieces: Sequence[Piece]) -> str:
-        by_choice: list[list[Piece]] = [[] for _ in self._order.choices]
-        for piece in pieces:
-            by_choice[piece.index].append(piece)
+    def whole(self, deltas: Sequence[ChoiceDelta]) -> str:
+        by_choice: list[list[ChoiceDelta]] = [[] for _ in self._prepared.choices]
+        for delta in deltas:
+            by_choice[delta.index].append(delta)
         choices = [self._whole_choice(own) for own in by_choice]
-        return _encode(self._header | {"choices": choices, "usage": usage(self._order)})
+        return _encode(self._header | {"choices": choices, "usage": usage(self._prepared)})
 
-    def piece_event(self, piece: Piece) -> str:
-        has_begun = piece.index in self._sent_tokens
-        self._sent_tokens[piece.index] = piece.output_tokens
-        is_special = piece.reasoning or piece.calls or piece.scored or piece.finish_reason
-        if has_begun and not (is_special or self._counts_as_it_goes):
+    def delta_event(self, delta: ChoiceDelta) -> str:
+        has_begun = delta.index in self._sent_tokens
+        self._sent_tokens[delta.index] = delta.output_tokens
+        is_special = delta.reasoning or delta.calls or delta.scored or delta.finish_reason
+        if has_begun and not (is_special or self._continuous_usage):
             # Nearly every event is this one, and writing it out directly is five times as fast.
-            text = _encode(piece.content)
+            text = _encode(delta.content)
             content = f'"delta":{{"content":{text}}}' if self._is_chat else f'"text":{text}'
-            return f'{self._event_start}{piece.index},{content},"logprobs":null,"finish_reason":null}}]}}\n\n'
-        delta: Json = {} if has_begun else {"role": "assistant"}
-        if piece.content or not (piece.reasoning or piece.calls):
-            delta["content"] = piece.content
-        if piece.reasoning:
-            delta["reasoning"] = piece.reasoning
-        if piece.calls:
-            delta["tool_calls"] = piece.calls
-        choice = self._choice({"delta": delta} if self._is_chat else {"text": piece.content}, [piece])
+            return f'{self._event_start}{delta.index},{content},"logprobs":null,"finish_reason":null}}]}}\n\n'
+        message: Json = {} if has_begun else {"role": "assistant"}
+        if delta.content or not (delta.reasoning or delta.calls):
+            message["content"] = delta.content
+        if delta.reasoning:
+            message["reasoning"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = delta.calls
+        choice = self._choice({"delta": message} if self._is_chat else {"text": delta.content}, [delta])
         body = self._header | {"choices": [choice]}
-        if self._counts_as_it_goes:
-            body["usage"] = usage(self._order, sum(self._sent_tokens.values()))
+        if self._continuous_usage:
+            body["usage"] = usage(self._prepared, sum(self._sent_tokens.values()))
         return event(body)
 
     def usage_event(self) -> str:
-        return event(self._header | {"choices": [], "usage": usage(self._order)})
+        return event(self._header | {"choices": [], "usage": usage(self._prepared)})
 
-    def _whole_choice(self, pieces: Sequence[Piece]) -> Json:
-        content = "".join(piece.content for piece in pieces)
+    def _whole_choice(self, deltas: Sequence[ChoiceDelta]) -> Json:
+        content = "".join(delta.content for delta in deltas)
         if not self._is_chat:
-            return self._choice({"text": content}, pieces)
+            return self._choice({"text": content}, deltas)
         message: Json = {"role": "assistant", "content": content}
-        if reasoning := "".join(piece.reasoning for piece in pieces):
+        if reasoning := "".join(delta.reasoning for delta in deltas):
             message["reasoning"] = reasoning
-        if calls := [call for piece in pieces for call in piece.calls or ()]:
+        if calls := [call for delta in deltas for call in delta.calls or ()]:
             message["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
             message["content"] = content or None
-        return self._choice({"message": message}, pieces)
+        return self._choice({"message": message}, deltas)
 
-    def _choice(self, content: Json, pieces: Sequence[Piece]) -> Json:
+    def _choice(self, content: Json, deltas: Sequence[ChoiceDelta]) -> Json:
         logprobs = None
-        if scored := [piece.scored for piece in pieces if piece.scored]:
+        if scored := [delta.scored for delta in deltas if delta.scored]:
             logprobs = self._chat_logprobs(scored) if self._is_chat else self._completion_logprobs(scored)
-        last = pieces[-1]
+        last = deltas[-1]
         return {"index": last.index, **content, "logprobs": logprobs, "finish_reason": last.finish_reason}
 
-    def _chat_logprobs(self, scored: Sequence[Scored]) -> Json:
+    def _chat_logprobs(self, scored: Sequence[ScoredToken]) -> Json:
         def entry(token_id: int, logprob: float) -> Json:
             data = self._token_bytes(token_id)
             return {"token": _token_text(data), "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(data)}
@@ -120,7 +120,7 @@ class Reply:
             ]
         }
 
-    def _completion_logprobs(self, scored: Sequence[Scored]) -> Json:
+    def _completion_logprobs(self, scored: Sequence[ScoredToken]) -> Json:
         def text(token_id: int) -> str:
             return _token_text(self._token_bytes(token_id))
 

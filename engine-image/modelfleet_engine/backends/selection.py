@@ -49,8 +49,8 @@ def _torch(settings: EngineSettings) -> LoadBackend:
                 "installed. Use the image modelfleet-engine-cuda, or `pip install '.[cuda]'` in a checkout."
             )
     from modelfleet_engine.backends.torch.backend import TorchBackend
-    from modelfleet_engine.backends.torch.devices import require_cards
+    from modelfleet_engine.backends.torch.devices import require_gpus
 
     if is_cuda:
-        require_cards(settings.tensor_parallel_size)
+        require_gpus(settings.tensor_parallel_size)
     return TorchBackend
