@@ -23,8 +23,8 @@ from modelfleet.measure.simulate.policies import OWN_POLICY, RIVALS
 from modelfleet.measure.simulate.replay import PlannedService, replay
 from modelfleet.measure.traces import TraceRequest, read_trace, scale_rate
 from modelfleet.model.config import facts_from_config
+from modelfleet.runtimes.registry import RUNTIMES
 from modelfleet.sizing.planner import size_service
-from modelfleet.sizing.profiles import VLLM
 from tests.models import LLAMA_8B
 
 PAGE = Path(__file__).parents[1] / "docs/scaling.md"
@@ -95,7 +95,9 @@ def planned_for(traffic: Traffic, trace: list[TraceRequest]) -> PlannedService:
         }
     )
     facts, settings = facts_from_config(LLAMA_8B), Settings()
-    return PlannedService(spec, facts, size_service(spec, facts, VLLM, catalogue_supply(settings)), settings)
+    return PlannedService(
+        spec, facts, size_service(spec, facts, RUNTIMES["vllm"].profile, catalogue_supply(settings)), settings
+    )
 
 
 class Scenario:

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from modelfleet.api.base import Json
-from modelfleet.api.crd import definition
+from modelfleet.manifests.crd import definition
 
 _OPENING = """# InferenceService reference
 

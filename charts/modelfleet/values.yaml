@@ -7,7 +7,7 @@ image:
 # For the operator's own pod. Services name theirs in spec.pod.imagePullSecrets.
 imagePullSecrets: []
 
-# The runtime of a service that names none: bundled, vllm, sglang, llamacpp, ollama or tensorrt-llm.
+# The runtime of a service that names none: one of those under `runtimes` below.
 # The bundled engine's GPU path has not yet passed `make gpu-check` on a real card. Until it has on
 # yours, `defaultRuntime: vllm` is the safer choice for GPUs.
 defaultRuntime: bundled
@@ -25,12 +25,13 @@ networkPolicy:
   # NetworkPolicy peers that select Prometheus's pods.
   prometheus: []
 
+# Each runtime's image, and its cpuImage for services with hardware.cpu. An empty cpuImage means `image`.
+# With both empty, the bundled engine uses modelfleet-engine-cuda or modelfleet-engine from image.registry.
+# `make crds` writes these defaults from the operator's registry of runtimes.
 runtimes:
   bundled:
-    # Default: modelfleet-engine-cuda from image.registry.
-    image: ""
-    # For services with hardware.cpu. Default: `image` if that is set, or else modelfleet-engine.
-    cpuImage: ""
+    image: ''
+    cpuImage: ''
   vllm:
     image: vllm/vllm-openai:v0.32.0
     cpuImage: vllm/vllm-openai-cpu:v0.32.0

@@ -41,7 +41,6 @@ REFUSED = [
     ({"model": "a/b\n"}, "hub id"),
     (MODEL | {"trafic": {}}, "spec.trafic"),
     (MODEL | {"engine": {"max_model_len": 8192}}, "spec.engine.max_model_len"),
-    (MODEL | {"runtime": "vlm"}, "vllm"),
     (MODEL | {"traffic": {"qps": "2"}}, "spec.traffic.qps"),
     (MODEL | {"traffic": {"qps": 0}}, "spec.traffic.qps"),
     (MODEL | {"traffic": {"qps": True}}, "spec.traffic.qps"),

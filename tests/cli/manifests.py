@@ -75,6 +75,7 @@ REFUSED = {
     "y for text": (CLEAN + "  revision: y\n", "spec.revision"),
     "an empty card": (changed("[H100]", "[H100, null]"), "spec.hardware.gpus"),
     "a wrong indent": (changed("  hardware:\n  ", "hardware:\n"), "hardware"),
+    "an unknown runtime": (changed("vllm", "vlm"), "spec.runtime"),
     "a tab": (changed("    qps", "\tqps"), "line 9"),
     "no spec": (CLEAN.partition("spec:")[0], "spec"),
     "no name": (changed("name: chat", "labels: {}"), "name"),

@@ -11,9 +11,9 @@ import pytest
 
 from e2e.cluster.availability import fail_or_skip_if_unavailable
 from e2e.cluster.control_plane import control_plane
-from modelfleet.api.crd import definition
 from modelfleet.api.identity import API_VERSION, KIND
 from modelfleet.cli.manifest import parse_services
+from modelfleet.manifests.crd import definition
 from tests.cli.manifests import CLEAN, REFUSED, SAME, as_bytes, changed
 from tests.sizing.cases import LLAMA_8B, node
 

@@ -23,7 +23,7 @@ def test_the_api_server_takes_a_sound_spec(cluster, spec):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("spec", "words"), REFUSED)
+@pytest.mark.parametrize(("spec", "words"), [*REFUSED, (MODEL | {"runtime": "vlm"}, "vllm")])
 def test_the_api_server_refuses_a_faulty_spec_by_name(cluster, spec, words):
     result = dry_run(cluster, spec)
     assert result.returncode != 0

@@ -7,8 +7,7 @@ from modelfleet.api.spec import Spec
 from modelfleet.hardware.supply import catalogue_supply
 from modelfleet.manifests.children import render_children
 from modelfleet.model.config import facts_from_config
-from modelfleet.runtimes.registry import RUNTIMES, runtime_for
-from modelfleet.sizing.planner import size_service
+from modelfleet.runtimes.registry import RUNTIMES, plan_service, runtime_for
 from tests.outside_data import DATA
 from tests.sizing.cases import LLAMA_8B, config
 
@@ -37,7 +36,7 @@ class Rendered:
             facts = facts_from_config(checkpoint).model_copy(update=known)
         settings = Settings.model_validate(values or {})
         runtime_for(spec, settings).check(spec, name)
-        sizing = size_service(spec, facts, RUNTIMES[runtime].profile, catalogue_supply(settings))
+        sizing = plan_service(spec, facts, settings, catalogue_supply(settings))
         self.children = render_children(name, "default", spec, facts, sizing, settings)
         self.template = self.children[1]["spec"]["template"]
         self.plan, self.pod = sizing.plan, self.template["spec"]

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from e2e.cluster.availability import fail_or_skip_if_unavailable
 from e2e.cluster.control_plane import control_plane
 from e2e.cluster.host import REPOSITORY
-from modelfleet.api.crd import definition
 from modelfleet.cli.main import app
+from modelfleet.manifests.crd import definition
 from modelfleet.runtimes.registry import RUNTIMES
 from tests.runtimes.rendering import MINILM, QWEN_8B
 from tests.sizing.cases import AWQ, LLAMA_8B, LLAMA_70B, QWEN_32B, SMOLLM

@@ -4,8 +4,7 @@ from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.hardware.supply import catalogue_supply, read_supply
 from modelfleet.model.config import facts_from_config
-from modelfleet.sizing.planner import size_service
-from modelfleet.sizing.profiles import BUNDLED, VLLM
+from modelfleet.runtimes.registry import plan_service
 
 GIB = 2**30
 
@@ -59,17 +58,13 @@ def spec(gpus=None, **fields):
     return Spec.model_validate({"model": "some/model", "runtime": "vllm", **fields})
 
 
-def profile_of(service):
-    return VLLM if service.runtime == "vllm" else BUNDLED
-
-
 def size(model, gpus=None, *, values=None, nodes=None, pods=(), quotas=(), own_pods=(), **fields):
     service, settings = spec(gpus, **fields), Settings.model_validate(values or {})
     supply = catalogue_supply(settings)
     if nodes is not None:
         supply = read_supply(service, settings, nodes, pods, quotas, own_pods=own_pods)
     facts = facts_from_config(model) if isinstance(model, dict) else model
-    return size_service(service, facts, profile_of(service), supply)
+    return plan_service(service, facts, settings, supply)
 
 
 def node(name, product=None, count=1, *, labels=None, resource="nvidia.com/gpu", **node_spec):

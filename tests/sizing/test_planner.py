@@ -6,9 +6,9 @@ from modelfleet.api.plan import Unplannable
 from modelfleet.api.settings import Settings
 from modelfleet.hardware.supply import catalogue_supply
 from modelfleet.model.config import facts_from_config
+from modelfleet.runtimes.registry import RUNTIMES
 from modelfleet.sizing.memory import rule_of_thumb_bytes
 from modelfleet.sizing.planner import capacity_warning, size_on_shape, size_service
-from modelfleet.sizing.profiles import VLLM
 from tests.sizing.cases import (
     AWQ,
     DEEPSEEK,
@@ -175,7 +175,9 @@ def test_no_traffic_is_one_useful_replica():
 
 def test_an_engine_without_pages_reserves_the_context():
     service, supply = spec(["L40S"], engine={"maxModelLen": 8192}), catalogue_supply(Settings())
-    plan = size_service(service, facts_from_config(LLAMA_8B), replace(VLLM, paged=False), supply).plan
+    plan = size_service(
+        service, facts_from_config(LLAMA_8B), replace(RUNTIMES["vllm"].profile, paged=False), supply
+    ).plan
     assert plan.max_num_seqs * 8192 <= plan.kv_cache_tokens < (plan.max_num_seqs + 2) * 8192
 
 
@@ -278,7 +280,9 @@ def test_new_traffic_keeps_the_shape_while_more_replicas_serve_it():
 
     def again(slo=None, **changes):
         service = spec(["L40S"], traffic=traffic | changes, slo=slo)
-        return size_on_shape(service, facts_from_config(LLAMA_8B), VLLM, first.shape, Settings())
+        return size_on_shape(
+            service, facts_from_config(LLAMA_8B), RUNTIMES["vllm"].profile, first.shape, Settings()
+        )
 
     assert again().plan == first.plan.model_copy(update={"advice": [], "rejected": []})
     busier = again(concurrency=2000, promptTokens=1500)

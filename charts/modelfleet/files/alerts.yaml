@@ -95,7 +95,7 @@ groups:
           >= max by (namespace, inferenceservice) (modelfleet_service_max_replicas)
           and avg_over_time(
             sum by (namespace, inferenceservice) (max without (tp_rank, pp_rank, moe_ep_rank, priority) (
-              {__name__=~"modelfleet_gateway_held_requests|vllm:num_requests_waiting|sglang[:_]num_queue_reqs|llamacpp:requests_deferred|trtllm_num_requests_waiting"}
+              {__name__=~"modelfleet_gateway_held_requests|vllm:num_requests_waiting|sglang:num_queue_reqs|sglang_num_queue_reqs|llamacpp:requests_deferred|trtllm_num_requests_waiting"}
             ))[5m:30s]
           ) >= 1
         for: 15m

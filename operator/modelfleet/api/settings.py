@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from modelfleet.api.base import Json, Record
-from modelfleet.api.spec import RuntimeName
 from modelfleet.api.units import Duration, Memory
 
 VERSION = "0.1.0"
@@ -100,7 +99,7 @@ class NetworkPolicy(Record):
 
 class Settings(Record):
     image: Images = Field(default_factory=Images)
-    default_runtime: RuntimeName = "bundled"
+    default_runtime: str = "bundled"
     engine_updates: Literal["manual", "rolling"] = "manual"
     namespaces: list[str] = Field([])
     """The namespaces to serve. An empty list means all of them."""

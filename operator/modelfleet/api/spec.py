@@ -9,7 +9,6 @@ from modelfleet.api.pod import PodOptions
 from modelfleet.api.source import ModelName, Source, parse_source
 from modelfleet.api.units import Duration, Memory, ObjectName, Text, Tokens, Word, formatted
 
-RuntimeName = Literal["bundled", "vllm", "sglang", "llamacpp", "ollama", "tensorrt-llm"]
 MAX_REPLICAS = 1000
 
 Revision = Annotated[str, *formatted(r"^[^-\s][^\n]*$", "must be a branch, a tag or a commit", 253)]
@@ -207,7 +206,8 @@ class Spec(Input):
     `pvc://` model it may be any text, and changing it starts a rollout."""
     token_secret_ref: SecretKey | None = None
     """The Secret that holds a Hugging Face token, which gated and private models need."""
-    runtime: RuntimeName | None = None
+    # The names are checked against the registry of runtimes, which lies above this layer.
+    runtime: str | None = None
     """The inference engine that serves the model. Defaults to the chart's `defaultRuntime`."""
     traffic: Traffic = Field(default_factory=Traffic)
     """The load that the service is sized for. Without it, the plan is one replica."""

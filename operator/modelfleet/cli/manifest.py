@@ -13,6 +13,7 @@ from modelfleet.api.identity import API_VERSION, GROUP, KIND
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import formatted
 from modelfleet.cli.documents import parse_objects
+from modelfleet.runtimes.registry import name_fault
 
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _DNS_NAME = rf"{_DNS_LABEL}([.]{_DNS_LABEL})*"
@@ -82,6 +83,8 @@ def parse_services(data: bytes) -> list[ServiceManifest]:
             quoted = any(_is_quoted_number(fault["type"], fault["input"]) for fault in error.errors())
             hint = ". Write numbers without quotes" * quoted
             raise ValueError(f"{_label(found, number)}: {describe_errors(error, '')}{hint}") from None
+        if unknown := name_fault(resource.spec.runtime):
+            raise ValueError(f"{_label(found, number)}: spec.runtime: {unknown}")
         meta = resource.metadata
         name = meta.name or (meta.generate_name or "").rstrip("-")
         services.append(ServiceManifest(name, meta.namespace or None, resource.spec))

@@ -10,7 +10,7 @@ from modelfleet.cli.values import ValuesOption, read_values
 
 def crd() -> None:
     """Print the CustomResourceDefinition."""
-    from modelfleet.api.crd import definition_yaml
+    from modelfleet.manifests.crd import definition_yaml
 
     sys.stdout.write(definition_yaml())
 

@@ -110,17 +110,15 @@ def size(
 ) -> "Sizing":
     """As the operator would. Raises Unplannable."""
     from modelfleet.hardware.supply import catalogue_supply
-    from modelfleet.runtimes.registry import runtime_for
-    from modelfleet.sizing.planner import size_service
+    from modelfleet.runtimes.registry import plan_service, runtime_for
 
-    runtime = runtime_for(service.spec, settings)
-    runtime.check(service.spec, service.name)
+    runtime_for(service.spec, settings).check(service.spec, service.name)
     if not cluster:
-        return size_service(service.spec, facts, runtime.profile, catalogue_supply(settings))
+        return plan_service(service.spec, facts, settings, catalogue_supply(settings))
 
     from modelfleet.cli.cluster_supply import read_cluster_supply
 
-    return size_service(service.spec, facts, runtime.profile, read_cluster_supply(service, settings))
+    return plan_service(service.spec, facts, settings, read_cluster_supply(service, settings))
 
 
 def _services(file: Path, name: str | None, model_config: Path | None) -> list["ServiceManifest"]:

@@ -18,12 +18,16 @@ def read_values(path: Path | None) -> "Settings":
 
     from modelfleet.api.base import describe_errors
     from modelfleet.api.settings import Settings
+    from modelfleet.runtimes.registry import name_fault
 
     try:
-        return Settings.model_validate((path and yaml.safe_load(path.read_bytes())) or {})
+        settings = Settings.model_validate((path and yaml.safe_load(path.read_bytes())) or {})
     except OSError as error:
         sys.exit(f"modelfleet: cannot read {path}: {error.strerror}")
     except yaml.YAMLError as error:
         sys.exit(f"modelfleet: {path} is not YAML: {error}")
     except ValidationError as error:
         sys.exit(f"modelfleet: {path}: {describe_errors(error, '')}")
+    if unknown := name_fault(settings.default_runtime):
+        sys.exit(f"modelfleet: {path}: defaultRuntime: {unknown}")
+    return settings

@@ -16,8 +16,8 @@ from modelfleet.manifests.inspection_job import inspection_job
 from modelfleet.model.facts import ModelFacts
 from modelfleet.model.report import Report
 from modelfleet.rollout.revision import Revision, StoredRevision
-from modelfleet.runtimes.registry import RUNTIMES, runtime_for
-from modelfleet.sizing.planner import size_on_shape, size_service
+from modelfleet.runtimes.registry import RUNTIMES, plan_service, runtime_for
+from modelfleet.sizing.planner import size_on_shape
 from modelfleet.sizing.shape import Sizing
 
 _REPLAN_SECONDS = 60
@@ -101,7 +101,7 @@ def _planned(
         spec, settings, capacity.nodes, capacity.pods, capacity.quotas, own_pods=snapshot.pods
     )
     supply = replace(supply, offers=tuple(o for o in supply.offers if o.card.name not in cards_tried))
-    sizing = size_service(spec, facts, runtime_for(spec, settings).profile, supply)
+    sizing = plan_service(spec, facts, settings, supply)
     revision = new_revision(
         snapshot.owner, spec, snapshot.refresh, facts, sizing, settings, _next_number(snapshot)
     )

@@ -11,7 +11,7 @@ from modelfleet.api.spec import Spec
 from modelfleet.manifests.model_access import model_environment, place_models
 from modelfleet.manifests.pod import gpu_toleration, literal, pod_template, variables
 from modelfleet.model.facts import ModelFacts
-from modelfleet.runtimes.base import CONFIG_FILE, DRAIN_SECONDS, PORT, Launch, Runtime
+from modelfleet.runtimes.base import CONFIG_FILE, DRAIN_SECONDS, PORT, Launch, Runtime, SidecarNeeds
 from modelfleet.sizing.shape import GpuShape, PodShape
 
 # Proxies learn of a pod's removal after the kubelet does, and send it requests until then.
@@ -20,7 +20,7 @@ _EXIT_SECONDS = 15
 _START_SECONDS = 900
 _SLOWEST_LOAD_BYTES_PER_SECOND = 5_000_000
 _START_PROBE_SECONDS = 2
-_ATTENDANT_PORT = 8001
+_SIDECAR_PORT = 8001
 _CONFIG_ANNOTATION = f"{GROUP}/engine-config"
 _HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
@@ -63,9 +63,9 @@ def engine_template(
         kind: {k: v for k, v in given.items() if k in _HOST_RESOURCES} for kind, given in resources.items()
     }
     first = [download | {"resources": on_host} for download in models.downloads]
-    if runtime.attendance:
-        first.append(_attendant(runtime, launch, models.storage.mounts, settings))
-        container["lifecycle"] = {"preStop": {"httpGet": {"path": "/drain", "port": _ATTENDANT_PORT}}}
+    if runtime.sidecar:
+        first.append(_sidecar(runtime.sidecar, launch, models.storage.mounts, settings))
+        container["lifecycle"] = {"preStop": {"httpGet": {"path": "/drain", "port": _SIDECAR_PORT}}}
     if first:
         pod["initContainers"] = first
     if shape.gpu:
@@ -81,14 +81,15 @@ def engine_template(
     return template
 
 
-def _attendant(runtime: Runtime, launch: Launch, mounts: list[Json], settings: Settings) -> Json:
+def _sidecar(needs: SidecarNeeds, launch: Launch, mounts: list[Json], settings: Settings) -> Json:
     """A sidecar, which the kubelet stops only after the engine."""
     arguments = [
-        *("attend", "--host=0.0.0.0", f"--port={_ATTENDANT_PORT}", f"--engine-url=http://127.0.0.1:{PORT}"),
+        *("attend", "--host=0.0.0.0", f"--port={_SIDECAR_PORT}", f"--engine-url=http://127.0.0.1:{PORT}"),
         *(f"--pause-seconds={_UNPUBLISH_SECONDS}", f"--drain-seconds={DRAIN_SECONDS}"),
+        *needs.arguments(launch),
     ]
     container: Json = {
-        "name": "attendant",
+        "name": "attendant",  # Stored revisions use this name.
         "image": settings.own_image("operator"),
         "restartPolicy": "Always",
         "env": [],
@@ -98,9 +99,8 @@ def _attendant(runtime: Runtime, launch: Launch, mounts: list[Json], settings: S
             "limits": {"cpu": "500m", "memory": "128Mi"},
         },
     }
-    if runtime.attendance and (model := runtime.attendance.model_to_load):
-        arguments.append(f"--ollama={json.dumps(model(launch))}")
-        container["readinessProbe"] = _probe("/ready", _ATTENDANT_PORT, 2, 5, 5)
+    if needs.loads_model:
+        container["readinessProbe"] = _probe("/ready", _SIDECAR_PORT, 2, 5, 5)
     return container | {"args": literal(arguments)}
 
 
@@ -135,10 +135,8 @@ def _mebibytes(size_bytes: float) -> str:
 
 
 def _probes(runtime: Runtime, launch: Launch) -> Json:
-    paths, is_loaded_later = runtime.probes(launch), runtime.attendance and runtime.attendance.model_to_load
-    started: tuple[str, str | int] = (
-        ("/ready", _ATTENDANT_PORT) if is_loaded_later else (paths.started, "http")
-    )
+    paths, is_loaded_later = runtime.probes(launch), runtime.sidecar and runtime.sidecar.loads_model
+    started: tuple[str, str | int] = ("/ready", _SIDECAR_PORT) if is_loaded_later else (paths.started, "http")
     start_seconds = _START_SECONDS + launch.shape.download_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
     return {
         "startupProbe": _probe(

@@ -67,11 +67,13 @@ class LiveService:
         spec, status = self.spec, self.status
         if (plan := status.plan) is None:
             return Setup(model=spec.model)
-        cpu = spec.hardware.cpu
+        cpu, runtime = spec.hardware.cpu, RUNTIMES.get(plan.runtime)
         return Setup(
             model=spec.model,
             revision=status.model_revision,
-            precision=None if plan.runtime == "bundled" else spec.engine.quantization or "the checkpoint's",
+            precision=None
+            if runtime and runtime.reports_precision
+            else spec.engine.quantization or "the checkpoint's",
             engine=f"{plan.runtime} ({status.image})",
             hardware=f"{cpu.cores or 1:g} CPU cores" if cpu else f"{plan.gpus_per_replica} x {plan.gpu}",
             replicas=status.ready_replicas,

@@ -49,7 +49,7 @@ class Launch:
         return chat_style(self.facts, self.spec.model)
 
     @property
-    def deployment(self) -> ModelSetup:
+    def setup(self) -> ModelSetup:
         return ModelSetup(self.spec, self.facts, self.shape.gpu.count if self.shape.gpu else 0)
 
 
@@ -83,20 +83,26 @@ class Probes:
 class SidecarNeeds:
     """What an engine needs of the sidecar in agents/sidecar.py, which always holds SIGTERM back."""
 
-    model_to_load: Callable[[Launch], Json] | None = None
+    arguments: Callable[[Launch], list[str]] = lambda _: []
+    """More arguments for the sidecar's command."""
+    loads_model: bool = False
+    """Whether the sidecar loads the model, so that only it can say when the pod is ready."""
 
 
 @dataclass(frozen=True)
 class Runtime:
-    name: str
+    """Everything that the operator knows about one engine."""
+
     profile: EngineProfile
-    default_image: Callable[[Settings], str]
+    default_image: str
     arguments: Callable[[Launch], list[str]]
     planned_flags: Mapping[str, str]
     """Flags that the operator sets, each with what to use in its place."""
     metrics: MetricNames
-    default_cpu_image: Callable[[Settings], str] | None = None
-    """For a runtime that has a separate build for `hardware.cpu`."""
+    default_cpu_image: str = ""
+    """The image for `hardware.cpu`, if the runtime has a separate build for it."""
+    has_own_images: bool = False
+    """Whether the default images are built by `make images`, and come from the chart's `image.registry`."""
     command: tuple[str, ...] = ()
     """Empty for the image's own entry point."""
     takes_flags: bool = True
@@ -106,20 +112,27 @@ class Runtime:
     config: Callable[[Launch], Json] | None = None
     """What the engine finds in CONFIG_FILE."""
     probes: Callable[[Launch], Probes] = lambda _: Probes()
-    attendance: SidecarNeeds | None = None
+    sidecar: SidecarNeeds | None = None
     metrics_path: str = "/metrics"
+    reports_precision: bool = False
+    """Whether its metrics say at what precision it runs the weights."""
     longest_name: int = _LONGEST_NAME
+
+    @property
+    def name(self) -> str:
+        return self.profile.name
 
     def image(self, spec: Spec, settings: Settings) -> str:
         """A plan has GPUs exactly when its spec has no `hardware.cpu`."""
         return spec.engine.image or self.chart_image(settings, on_cpu=spec.hardware.cpu is not None)
 
     def chart_image(self, settings: Settings, on_cpu: bool) -> str:
+        """Return the image that the chart's values name, or else the runtime's default."""
         chosen = settings.runtimes.get(self.name) or RuntimeSettings()
-        if on_cpu:
-            default = self.default_cpu_image or self.default_image
-            return chosen.cpu_image or chosen.image or default(settings)
-        return chosen.image or self.default_image(settings)
+        if image := (on_cpu and chosen.cpu_image) or chosen.image:
+            return image
+        default = (on_cpu and self.default_cpu_image) or self.default_image
+        return settings.own_image(default) if self.has_own_images else default
 
     def check(self, spec: Spec, name: str = "") -> None:
         """Refuse settings that would make the pod differ from its plan."""

@@ -2,9 +2,123 @@
 
 import math
 
+from modelfleet.api.spec import Spec
+from modelfleet.api.units import GIB
+from modelfleet.model.bundled_layout import dimensions
+from modelfleet.model.facts import ModelFacts
 from modelfleet.runtimes.base import Launch, Runtime
 from modelfleet.runtimes.vllm_dialect import METRICS, PLANNED_FLAGS, shared_arguments
-from modelfleet.sizing.profiles import BUNDLED
+from modelfleet.sizing.memory import KvLayout
+from modelfleet.sizing.profiles import (
+    EngineProfile,
+    ModelSetup,
+    draft_refusal,
+    whole_page_tokens,
+)
+from modelfleet_engine.spec import footprint, gpu_footprint
+
+_VOCABULARY_PADDING = 1024
+
+
+class _BundledProfile(EngineProfile):
+    """Every figure is the engine's own arithmetic."""
+
+    def as_run(self, model: ModelFacts) -> ModelFacts:
+        limits = [each.bundled.context_tokens or each.context_tokens for each in (model, model.draft) if each]
+        return model.model_copy(update={"context_tokens": min(filter(None, limits), default=None)})
+
+    def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        if refusal := draft_refusal(model, _VOCABULARY_PADDING):
+            return refusal
+        if model.draft and model.draft.quantization and spec.engine.quantization:
+            return "apply engine.quantization beside a draft model that is already quantised"
+        if model.architecture in footprint.ARCHITECTURES and model.bundled.refusal and not model.gguf_file:
+            return model.bundled.refusal
+        if model.bundled.packing and model.quantization:
+            # The engine knows FP8 by one name, whichever tool wrote it.
+            packed = model.quantization.model_copy(update={"method": model.bundled.packing.method})
+            model = model.model_copy(update={"quantization": packed})
+        if refusal := super().refusal(spec, model):
+            return refusal
+        if model.quantization and not model.bundled.packing:
+            return f"load this {model.quantization.method} checkpoint"
+        limit = None if spec.hardware.cpu else gpu_footprint.refusal(dimensions(model))
+        return limit and f"run this model on a GPU: {limit}"
+
+    def card_refusal(self, model: ModelFacts, compute_capability: float | None) -> str | None:
+        least = gpu_footprint.MIN_COMPUTE_CAPABILITY
+        too_old = compute_capability is not None and compute_capability < least
+        return f"the bundled engine needs compute capability {least} or later" if too_old else None
+
+    def can_split(self, model: ModelFacts, gpus: int) -> bool:
+        return gpu_footprint.refusal(dimensions(model), gpus) is None
+
+    def weights_bytes(self, on: ModelSetup) -> int:
+        def weights(model: ModelFacts, gpus: int) -> int:
+            sizes, quantization = dimensions(model), _at_load(on.spec, model)
+            if on.gpus:
+                return gpu_footprint.weights_bytes(sizes, gpus, quantization)
+            return footprint.weights_bytes(sizes, quantization)
+
+        # A draft model is whole on the first GPU, and the fullest GPU sets the cache of all.
+        return weights(on.model, on.gpus) + (weights(on.model.draft, 1) if on.model.draft else 0)
+
+    def kv_cache(self, on: ModelSetup) -> KvLayout:
+        dtype = on.spec.engine.kv_cache_dtype or "auto"
+
+        def token_bytes(model: ModelFacts, gpus: int) -> int:
+            if on.gpus:
+                return gpu_footprint.kv_bytes_per_token(dimensions(model), gpus, dtype)
+            return footprint.kv_bytes_per_token(dimensions(model), dtype, _at_load(on.spec, model))
+
+        draft_bytes = token_bytes(on.model.draft, 1) if on.model.draft else 0
+        return KvLayout(self.page_tokens, token_bytes(on.model, on.gpus) + draft_bytes)
+
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
+        spec, sizes, draft = on.spec, dimensions(on.model), on.model.draft
+        guesses = spec.engine.speculative.tokens if spec.engine.speculative else 0
+        if not on.gpus:
+            return footprint.overhead_bytes(
+                sizes,
+                seqs,
+                step_tokens,
+                speculative_tokens=guesses,
+                draft=dimensions(draft) if draft else None,
+            )
+        rows = footprint.logit_rows(seqs, step_tokens, guesses)
+        overhead = gpu_footprint.overhead_bytes(sizes, on.gpus, rows, step_tokens, spec.engine.quantization)
+        if draft:
+            overhead += gpu_footprint.step_bytes(
+                dimensions(draft), 1, seqs, step_tokens, _at_load(spec, draft)
+            )
+        return overhead
+
+    def index_bytes(self, on: ModelSetup, pool_bytes: int) -> int:
+        if on.gpus:
+            return 0  # It is in the host's memory.
+        sizes, tokens = dimensions(on.model), whole_page_tokens(pool_bytes, self.cache(on))
+        return footprint.overhead_bytes(sizes, 1, 1, kv_tokens=tokens) - footprint.overhead_bytes(sizes, 1, 1)
+
+
+def _at_load(spec: Spec, model: ModelFacts) -> str | None:
+    return None if model.quantization else spec.engine.quantization
+
+
+_PROFILE = _BundledProfile(
+    name="bundled",
+    architectures=footprint.ARCHITECTURES,
+    file_formats=("safetensors",),
+    checkpoint_quantizations=footprint.CHECKPOINT_QUANTIZATIONS,
+    quantizations={
+        name: footprint.matrix_bytes(1024, 1024, 2, name) / 1024**2 for name in footprint.QUANTIZATIONS
+    },
+    kv_cache_dtypes=footprint.KV_CACHE_DTYPES,
+    speculative_methods=("ngram", "draft"),
+    runs_on_amd=False,
+    cuts_groups=True,
+    host_bytes_per_gpu=3 * GIB,
+    page_tokens=footprint.PAGE_TOKENS,
+)
 
 
 def _arguments(launch: Launch) -> list[str]:
@@ -15,11 +129,12 @@ def _arguments(launch: Launch) -> list[str]:
 
 
 RUNTIME = Runtime(
-    name="bundled",
-    profile=BUNDLED,
-    default_image=lambda settings: settings.own_image("engine-cuda"),
-    default_cpu_image=lambda settings: settings.own_image("engine"),
+    profile=_PROFILE,
+    default_image="engine-cuda",
+    default_cpu_image="engine",
+    has_own_images=True,
     arguments=_arguments,
     planned_flags=PLANNED_FLAGS | dict.fromkeys(["--backend", "--device"], "use hardware"),
     metrics=METRICS,
+    reports_precision=True,
 )

@@ -1,8 +1,13 @@
 """Ollama. It starts with no model and exports no metrics: a sidecar loads one, and the gateway counts."""
 
+import json
 import math
+import re
 
 from modelfleet.api.base import Json
+from modelfleet.api.spec import Spec
+from modelfleet.api.units import GIB, MIB
+from modelfleet.model.facts import ModelFacts
 from modelfleet.runtimes.base import (
     FIXED_PORT,
     PORT,
@@ -13,7 +18,9 @@ from modelfleet.runtimes.base import (
     SidecarNeeds,
     each_of,
 )
-from modelfleet.sizing.runtime_profiles import OLLAMA
+from modelfleet.runtimes.llamacpp import LlamaCppProfile
+
+_SERIAL_TYPES = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotron_h")
 
 _MODELS = "/tmp/ollama"
 _ALL_LAYERS = 999
@@ -37,6 +44,41 @@ _BUILT_IN = {
 }
 
 
+class _OllamaProfile(LlamaCppProfile):
+    def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        if spec.engine.prefix_caching is False:
+            return "turn engine.prefixCaching off"
+        if re.search(r"-\d{5}-of-\d{5}\.gguf$", model.gguf_file or ""):
+            return "load a GGUF model that is split into several files"
+        return super().refusal(spec, model)
+
+    def most_seqs(self, model: ModelFacts) -> int | None:
+        """It runs these one request at a time, whatever it is told."""
+        is_serial = model.task == "embed" or model.state_layers or model.model_type.startswith(_SERIAL_TYPES)
+        return 1 if is_serial else super().most_seqs(model)
+
+    def micro_batch_tokens(self, model: ModelFacts, step_tokens: int) -> int:
+        return step_tokens
+
+
+_PROFILE = _OllamaProfile(
+    name="ollama",
+    architectures=None,
+    tasks=("generate", "embed"),
+    file_formats=("gguf",),
+    checkpoint_quantizations=("gguf",),
+    quantizations={},
+    kv_cache_dtypes=("auto", "int8"),
+    speculative_methods=(),
+    host_bytes_per_gpu=4 * GIB,
+    paged=False,
+    page_tokens=256,
+    splits_by_layer=True,
+    cuts_groups=True,
+    process_bytes=256 * MIB,
+)
+
+
 def _environment(launch: Launch) -> dict[str, str]:
     found = {
         "OLLAMA_HOST": f"0.0.0.0:{PORT}",
@@ -50,7 +92,7 @@ def _environment(launch: Launch) -> dict[str, str]:
         "OLLAMA_NOPRUNE": "1",
         "OLLAMA_NO_CLOUD": "1",
     }
-    if launch.deployment.gpus > 1:
+    if launch.setup.gpus > 1:
         found["OLLAMA_SCHED_SPREAD"] = "1"
     if launch.engine.kv_cache_dtype == "int8":
         found["OLLAMA_KV_CACHE_TYPE"] = "q8_0"
@@ -85,9 +127,8 @@ def _model(launch: Launch) -> Json:
 
 
 RUNTIME = Runtime(
-    name="ollama",
-    profile=OLLAMA,
-    default_image=lambda _: "ollama/ollama:0.24.0",
+    profile=_PROFILE,
+    default_image="ollama/ollama:0.24.0",
     arguments=lambda _: ["serve"],
     planned_flags={},
     takes_flags=False,
@@ -104,7 +145,7 @@ RUNTIME = Runtime(
         }
     ),
     probes=lambda _: Probes("/", "/", "/"),
-    attendance=SidecarNeeds(model_to_load=_model),
+    sidecar=SidecarNeeds(lambda launch: [f"--ollama={json.dumps(_model(launch))}"], loads_model=True),
     # That it answers is all that a scrape learns.
     metrics_path="/",
     metrics=MetricNames(),

@@ -1,5 +1,6 @@
 """SGLang's server. On SIGTERM it finishes its requests by itself."""
 
+from modelfleet.api.units import GIB, MIB
 from modelfleet.runtimes.base import (
     FIXED_NAME,
     FIXED_PORT,
@@ -12,9 +13,14 @@ from modelfleet.runtimes.base import (
     each_of,
     flags,
 )
-from modelfleet.sizing.runtime_profiles import SGLANG
+from modelfleet.sizing.profiles import (
+    GpuOnlyProfile,
+    ModelSetup,
+)
 
-TOOL_PARSERS = {
+_GRAPH_SEQS = 256
+
+_TOOL_PARSERS = {
     "hermes": "hermes",
     "qwen3-coder": "qwen3_coder",
     "llama3": "llama3",
@@ -27,13 +33,43 @@ TOOL_PARSERS = {
     "glm4.7": "glm47",
     "kimi-k2": "kimi_k2",
 }
-REASONING_PARSERS = {
+_REASONING_PARSERS = {
     "qwen3": "qwen3",
     "harmony": "gpt-oss",
     "deepseek-r1": "deepseek-r1",
     "deepseek-v3.1": "deepseek-v3",
     "glm4.5": "glm45",
 }
+
+
+class _SglangProfile(GpuOnlyProfile):
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
+        """No less than SGLang sets aside when it picks the static fraction itself."""
+        own_mib = 512 + 1.5 * max(step_tokens, 2048) + 2 * min(seqs, _GRAPH_SEQS) + 128 * on.gpus
+        return max(int(own_mib * MIB), super().overhead_bytes(on, seqs, step_tokens))
+
+
+_PROFILE = _SglangProfile(
+    name="sglang",
+    architectures=None,
+    tasks=("generate", "embed", "rerank"),
+    file_formats=("safetensors", "pytorch"),
+    checkpoint_quantizations=(
+        "awq",
+        "gptq",
+        "auto-round",
+        "compressed-tensors",
+        "fp8",
+        "modelopt",
+        "mxfp4",
+        "quark",
+    ),
+    quantizations={"fp8": 1},
+    kv_cache_dtypes=("auto", "fp8"),
+    speculative_methods=("ngram", "draft"),
+    host_bytes_per_gpu=8 * GIB,
+    page_tokens=1,
+)
 
 
 def _arguments(launch: Launch) -> list[str]:
@@ -48,14 +84,14 @@ def _arguments(launch: Launch) -> list[str]:
         # An encoder can't read an input in parts.
         "--chunked-prefill-size": shape.max_num_batched_tokens if launch.generates else -1,
         "--max-prefill-tokens": shape.max_num_batched_tokens,
-        "--tp-size": launch.deployment.gpus,
+        "--tp-size": launch.setup.gpus,
         "--mem-fraction-static": _static_fraction(launch),
         "--quantization": engine.quantization,
         "--kv-cache-dtype": "fp8_e4m3" if engine.kv_cache_dtype == "fp8" else None,
         "--disable-radix-cache": engine.prefix_caching is False or not launch.generates,
         "--is-embedding": not launch.generates,
-        "--tool-call-parser": TOOL_PARSERS.get(launch.chat.tools or ""),
-        "--reasoning-parser": REASONING_PARSERS.get(launch.chat.reasoning or ""),
+        "--tool-call-parser": _TOOL_PARSERS.get(launch.chat.tools or ""),
+        "--reasoning-parser": _REASONING_PARSERS.get(launch.chat.reasoning or ""),
         "--enable-metrics": True,
     }
     if speculative := engine.speculative:
@@ -79,9 +115,7 @@ def _static_fraction(launch: Launch) -> float:
     shape = launch.shape
     assert shape.gpu
     assert shape.gpu.memory_bytes
-    overhead_bytes = SGLANG.overhead_bytes(
-        launch.deployment, shape.max_num_seqs, shape.max_num_batched_tokens
-    )
+    overhead_bytes = _PROFILE.overhead_bytes(launch.setup, shape.max_num_seqs, shape.max_num_batched_tokens)
     return round(shape.gpu.memory_utilization - overhead_bytes / shape.gpu.memory_bytes, 4)
 
 
@@ -90,9 +124,8 @@ def _named(name: str) -> tuple[str, ...]:
 
 
 RUNTIME = Runtime(
-    name="sglang",
-    profile=SGLANG,
-    default_image=lambda _: "lmsysorg/sglang:v1.0.1",
+    profile=_PROFILE,
+    default_image="lmsysorg/sglang:v1.0.1",
     command=("sglang", "serve"),
     arguments=_arguments,
     planned_flags=each_of(

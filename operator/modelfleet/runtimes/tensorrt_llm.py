@@ -1,6 +1,7 @@
 """TensorRT-LLM's server, on its PyTorch backend. On SIGTERM it finishes its requests by itself."""
 
 from modelfleet.api.base import Json
+from modelfleet.api.units import GIB
 from modelfleet.runtimes.base import (
     CONFIG_FILE,
     FIXED_NAME,
@@ -13,7 +14,10 @@ from modelfleet.runtimes.base import (
     each_of,
     flags,
 )
-from modelfleet.sizing.runtime_profiles import TENSORRT_LLM
+from modelfleet.sizing.profiles import (
+    GpuOnlyProfile,
+    ModelSetup,
+)
 
 # It knows gpt-oss by the model's type, and has no parser for Llama's or Mistral's calls.
 _TOOL_PARSERS = {
@@ -29,6 +33,26 @@ _REASONING_PARSERS = {"qwen3": "qwen3", "glm4.5": "qwen3", "deepseek-r1": "deeps
 _LARGEST_FRACTION = 0.99
 
 
+class _TensorRtProfile(GpuOnlyProfile):
+    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
+        """A guess: a PyTorch engine's, and a GiB for its kernels' workspaces."""
+        return super().overhead_bytes(on, seqs, step_tokens) + GIB
+
+
+_PROFILE = _TensorRtProfile(
+    name="tensorrt-llm",
+    architectures=None,
+    file_formats=("safetensors", "pytorch"),
+    checkpoint_quantizations=("fp8", "modelopt", "mxfp4"),
+    quantizations={},
+    kv_cache_dtypes=("auto", "fp8"),
+    speculative_methods=("ngram", "draft"),
+    host_bytes_per_gpu=16 * GIB,
+    page_tokens=32,
+    runs_on_amd=False,
+)
+
+
 def _arguments(launch: Launch) -> list[str]:
     shape = launch.shape
     values = {
@@ -40,7 +64,7 @@ def _arguments(launch: Launch) -> list[str]:
         "--max_num_tokens": shape.max_num_batched_tokens,
         # Without it, a prompt longer than one step is refused.
         "--enable_chunked_prefill": True,
-        "--tp_size": launch.deployment.gpus,
+        "--tp_size": launch.setup.gpus,
         "--kv_cache_free_gpu_memory_fraction": _free_fraction(launch),
         "--kv_cache_dtype": launch.engine.kv_cache_dtype,
         "--tool_parser": _TOOL_PARSERS.get(launch.chat.tools or ""),
@@ -73,9 +97,8 @@ def _config(launch: Launch) -> Json:
 
 
 RUNTIME = Runtime(
-    name="tensorrt-llm",
-    profile=TENSORRT_LLM,
-    default_image=lambda _: "nvcr.io/nvidia/tensorrt-llm/release:1.4.0rc4",
+    profile=_PROFILE,
+    default_image="nvcr.io/nvidia/tensorrt-llm/release:1.4.0rc4",
     command=("trtllm-serve", "serve"),
     arguments=_arguments,
     config=_config,

@@ -102,7 +102,7 @@ class Candidate:
     def is_cramped(self) -> bool:
         """With no traffic to meet, the cheapest replica that merely starts would be of little use."""
         replica, on = self.replica, self.replica.on
-        cut = replica.context < wanted_context(on.spec, on.model, replica.profile.paged)
+        cut = replica.context < wanted_context(on.spec, on.model, replica.profile)
         return not replica.demand.volume_given and (cut or replica.held_by_memory < _USEFUL_REQUESTS)
 
     def merits(self) -> list[tuple[float, str]]:

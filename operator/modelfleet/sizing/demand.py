@@ -8,6 +8,7 @@ from modelfleet.api.spec import Spec
 from modelfleet.api.units import duration_seconds
 from modelfleet.model.facts import ModelFacts
 from modelfleet.sizing.memory import round_up
+from modelfleet.sizing.profiles import EngineProfile
 
 CONTEXT_STEP_TOKENS = 256
 _PROMPT_TOKENS = 1000
@@ -78,17 +79,10 @@ def read_demand(spec: Spec, model: ModelFacts | None = None) -> Demand:
     )
 
 
-def _stretches_positions(spec: Spec) -> bool:
-    """Whether vLLM is told to go past the config's context, as Qwen's recipe for YaRN does."""
-    flags = [argument.replace("_", "-") for argument in spec.engine.extra_args]
-    by_flag = any(flag.startswith(("--hf-overrides", "--rope-scaling")) for flag in flags)
-    return by_flag or any(each.name == "VLLM_ALLOW_LONG_MAX_MODEL_LEN" for each in spec.pod.env)
-
-
-def wanted_context(spec: Spec, model: ModelFacts, paged: bool) -> int:
+def wanted_context(spec: Spec, model: ModelFacts, profile: EngineProfile) -> int:
     """The context to have if memory allows. Token counts are means, so many requests are longer."""
     demand, given, limit = read_demand(spec, model), spec.engine.max_model_len, model.context_tokens
-    if given and limit and given > limit and not _stretches_positions(spec):
+    if given and limit and given > limit and not profile.extends_context(spec):
         raise Unplannable(
             "InvalidSpec",
             f"engine.maxModelLen is {given}, but the model has positions for only {limit} tokens. "
@@ -107,8 +101,8 @@ def wanted_context(spec: Spec, model: ModelFacts, paged: bool) -> int:
     if given:
         return given
     # Where every request reserves the whole context, a long one is dear.
-    wanted = round_up(demand.tokens * (_CONTEXT_PER_MEAN if paged else 2), CONTEXT_STEP_TOKENS)
-    if paged and not demand.tokens_given:
+    wanted = round_up(demand.tokens * (_CONTEXT_PER_MEAN if profile.paged else 2), CONTEXT_STEP_TOKENS)
+    if profile.paged and not demand.tokens_given:
         wanted = _UNKNOWN_CONTEXT_TOKENS
     if model.task != "generate":
         wanted = min(wanted, spec.engine.max_num_batched_tokens or wanted)  # An input takes one step.

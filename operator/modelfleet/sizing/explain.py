@@ -129,7 +129,7 @@ def _model_warnings(replica: ReplicaFit) -> Iterator[str]:
 def _traffic_warnings(replica: ReplicaFit, gpu: GpuShape | None) -> Iterator[str]:
     demand, spec, roofline = replica.demand, replica.on.spec, replica.roofline
     hardware = f"{gpu.count} x {gpu.name}" if gpu else "this CPU"
-    wanted = wanted_context(spec, replica.on.model, replica.profile.paged)
+    wanted = wanted_context(spec, replica.on.model, replica.profile)
     if replica.context < wanted:
         yield f"maxModelLen is {replica.context}, where {wanted} would suit; longer requests are refused."
     if replica.context_bytes > replica.safe_pool_bytes:

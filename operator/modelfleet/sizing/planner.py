@@ -93,7 +93,7 @@ def size_on_shape(
     facts = profile.as_run(facts)
     try:
         check_task(spec, facts)
-        wanted = wanted_context(spec, facts, profile.paged)
+        wanted = wanted_context(spec, facts, profile)
     except Unplannable:
         return None
     demand, context, gpu = read_demand(spec, facts), shape.max_model_len, shape.gpu

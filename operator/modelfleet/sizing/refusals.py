@@ -10,7 +10,6 @@ from modelfleet.model.tasks import check_task
 from modelfleet.sizing.choices import valid_counts
 from modelfleet.sizing.profiles import EngineProfile
 from modelfleet.sizing.replica import ReplicaFit
-from modelfleet.sizing.runtime_profiles import PROFILES
 
 _MOST_NAMED = 3
 
@@ -18,8 +17,7 @@ _MOST_NAMED = 3
 def check_servable(spec: Spec, model: ModelFacts, profile: EngineProfile) -> None:
     check_task(spec, model)
     if refusal := profile.refusal(spec, model):
-        message = f"The {profile.name} runtime can't {refusal}. {_way_out(spec, model)}"
-        raise Unplannable("ModelUnsupported", message)
+        raise Unplannable("ModelUnsupported", f"The {profile.name} runtime can't {refusal}.")
     asked, packed = spec.engine.quantization, model.quantization
     if asked and packed and asked != packed.method:
         raise Unplannable(
@@ -37,23 +35,6 @@ def check_servable(spec: Spec, model: ModelFacts, profile: EngineProfile) -> Non
             f"hardware.gpusPerReplica is {gpus}, but this model, with {model.heads} heads and "
             f"{model.kv_heads} KV heads, can't be split that way. Use one of {counts}.",
         )
-
-
-def _way_out(spec: Spec, model: ModelFacts) -> str:
-    on_gpus = spec.model_copy(update={"hardware": spec.hardware.model_copy(update={"cpu": None})})
-    for variant, where in ((spec, ""), (on_gpus, ", with GPUs in place of hardware.cpu")):
-        for other in PROFILES:
-            # A config alone describes a checkpoint, and not a GGUF file.
-            if (
-                not other.refusal(variant, model)
-                and (model.file_format or "safetensors") in other.file_formats
-            ):
-                return f"Use runtime: {other.name}{where}."
-    if spec.engine.quantization and not any(
-        spec.engine.quantization in each.quantizations for each in PROFILES
-    ):
-        return "Name a checkpoint that is already quantised, such as AWQ or GPTQ, with runtime: vllm."
-    return "No other runtime can serve this spec as it is; change that setting or the model."
 
 
 def does_not_fit(replica: ReplicaFit, closest: Plan) -> Unplannable:

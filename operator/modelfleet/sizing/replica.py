@@ -161,7 +161,7 @@ def largest(most: int, holds: Callable[[int], bool]) -> int:
 def fit_replica(on: ModelSetup, profile: EngineProfile, speed: Speed | None, budget_bytes: int) -> ReplicaFit:
     """Plans each limit that the spec leaves out. The result may still be short of memory."""
     engine = on.spec.engine
-    context = wanted_context(on.spec, on.model, profile.paged)
+    context = wanted_context(on.spec, on.model, profile)
     demand = read_demand(on.spec, on.model).within(context)
     weights, cache = profile.weights_bytes(on), profile.cache(on)
     seqs, index = engine.max_num_seqs or 1, profile.index_bytes(on, max(0, budget_bytes - weights))

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from modelfleet.api.crd import definition, definition_yaml
-from modelfleet.api.settings import VERSION, Settings
-from modelfleet.runtimes.registry import RUNTIMES
+from modelfleet.api.settings import VERSION
+from modelfleet.manifests.crd import definition, definition_yaml
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,7 +37,5 @@ def test_the_api_server_writes_no_default_into_a_spec():
 
 def test_the_chart_and_the_package_name_the_same_versions():
     chart = yaml.safe_load((ROOT / "charts/modelfleet/Chart.yaml").read_text())
-    values = Settings.model_validate(yaml.safe_load((ROOT / "charts/modelfleet/values.yaml").read_text()))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert chart["appVersion"] == project["version"] == VERSION
-    assert values.runtimes["vllm"].image == RUNTIMES["vllm"].default_image(Settings())
