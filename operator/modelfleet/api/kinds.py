@@ -1,4 +1,4 @@
-"""The kinds of object that the operator touches."""
+"""The kinds of object that modelfleet reads or writes."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ class Kind(NamedTuple):
     plural: str
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        """Return the URL path of one object, of a namespace's objects, or of the whole cluster's."""
         root = f"/apis/{self.group}/{self.version}" if self.group else f"/api/{self.version}"
         return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", self.plural, name]))
 
@@ -25,6 +26,7 @@ BUDGETS = Kind("policy", "v1", "poddisruptionbudgets")
 POLICIES = Kind("networking.k8s.io", "v1", "networkpolicies")
 LEASES = Kind("coordination.k8s.io", "v1", "leases")
 NODES = Kind("", "v1", "nodes")
+ENDPOINT_SLICES = Kind("discovery.k8s.io", "v1", "endpointslices")
 QUOTAS = Kind("", "v1", "resourcequotas")
 EVENTS = Kind("", "v1", "events")
 

@@ -14,7 +14,6 @@ import aiohttp
 import kopf
 from aiohttp import web
 from kopf._core.engines.peering import Identity
-from kubernetes.aio.config import ConfigException
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from modelfleet.api import kinds
@@ -25,8 +24,9 @@ from modelfleet.controller.monitor import Monitor
 from modelfleet.controller.queue import WorkQueue
 from modelfleet.controller.reconciler import Reconciler
 from modelfleet.controller.watches import Watches, watch_settings
-from modelfleet.kube.client import UNREACHABLE, ApiError, Kube, connect, is_in_pod, own_namespace
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube, connect
 from modelfleet.kube.lease import Lease, LeaseLost
+from modelfleet.kube.login import LoginError, is_in_pod, own_namespace
 
 _WORKERS = 8
 _STUCK_SECONDS = 600
@@ -53,8 +53,8 @@ async def run_operator(settings: Settings, health_port: int | None) -> None:
                         await _operate(kube, settings, queue, lease, metrics)
                     finally:
                         await lease.release()
-    except ConfigException as error:
-        raise CannotRun(f"no cluster to log in to ({error}). Set KUBECONFIG.") from error
+    except LoginError as error:
+        raise CannotRun(str(error)) from error
     except ApiError as error:
         raise CannotRun(f"cannot take the Lease: {error}") from error
     except ExceptionGroup as errors:

@@ -10,18 +10,22 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from aiohttp import web
-from kubernetes.aio.config import ConfigException
 from prometheus_client import disable_created_metrics, generate_latest
 
+from modelfleet.api import kinds
+from modelfleet.api.names import SERVICE_LABEL
 from modelfleet.api.settings import Settings
 from modelfleet.api.units import duration_seconds, memory_bytes
 from modelfleet.gateway.api import GatewayApi
 from modelfleet.gateway.bodies import BodyBudget
+from modelfleet.gateway.directory import read_service, read_slice
 from modelfleet.gateway.keys import Keyring
 from modelfleet.gateway.metrics import GatewayMetrics
 from modelfleet.gateway.pools import Pools
 from modelfleet.gateway.upstream import Upstream
-from modelfleet.gateway.watch import log_in, watches
+from modelfleet.kube.client import connect
+from modelfleet.kube.login import LoginError
+from modelfleet.kube.watch import Informer
 
 _LAST_WRITES_SECONDS = 1
 _BACKLOG = 4096
@@ -45,13 +49,18 @@ async def run_gateway(
         )
     async with AsyncExitStack() as stack:
         try:
-            client = await stack.enter_async_context(log_in())
-        except ConfigException as error:
-            raise CannotStart(f"no cluster to log in to ({error}). Set KUBECONFIG.") from error
+            kube = await stack.enter_async_context(connect(user_agent="modelfleet-gateway"))
+        except LoginError as error:
+            raise CannotStart(str(error)) from error
         fleet, keyring = Pools(settings.queue), Keyring(keys)
         keyring.reload()
-        followed = watches(client, fleet, values.namespaces)
-        metrics = GatewayMetrics(fleet, lambda: all(watch.is_in_sync for watch in followed))
+        namespaces = values.namespaces
+        services = Informer(kube, kinds.INFERENCE_SERVICES, namespaces, read_service, fleet.set_services)
+        # An EndpointSlice carries its Service's labels.
+        slices = Informer(
+            kube, kinds.ENDPOINT_SLICES, namespaces, read_slice, fleet.set_slices, labelSelector=SERVICE_LABEL
+        )
+        metrics = GatewayMetrics(fleet, lambda: services.is_in_sync and slices.is_in_sync)
         upstream = Upstream(duration_seconds(settings.silence_timeout))
         stack.push_async_callback(upstream.close)
         api = GatewayApi(fleet, keyring, upstream, BodyBudget(memory_bytes(settings.max_body_size)), metrics)
@@ -60,8 +69,7 @@ async def run_gateway(
         public = await stack.enter_async_context(_listening(public_runner(api), host, port))
         log.info("Serving", extra={"fields": {"port": public.port, "adminPort": admin.addresses[0][1]}})
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(watch.run()) for watch in followed]
-            tasks.append(group.create_task(keyring.keep_reloading()))
+            tasks = [group.create_task(job()) for job in (services.run, slices.run, keyring.keep_reloading)]
             await stopping.wait()
             # The watches and the admin port go on, because held requests still need their replicas.
             log.info("Draining for up to %g s", settings.drain_seconds)

@@ -1,1 +1,1 @@
-"""The Kubernetes client: login, paging, watches and the Lease."""
+"""The Kubernetes client: login, paging, watches, port-forwards and the Lease."""

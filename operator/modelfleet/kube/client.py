@@ -1,36 +1,40 @@
-"""The one door to the API server. Objects are plain dicts, and every call has a deadline."""
+"""Calls the API server. Objects are plain dicts, and every call has a deadline."""
 
 import json
-import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 import aiohttp
-from kubernetes.aio import config
-from kubernetes.aio.client import ApiClient, Configuration
+from kubernetes.aio.client import ApiClient
 
 from modelfleet.api.base import Json
 from modelfleet.api.kinds import Kind
+from modelfleet.kube.login import load_configuration
 
 UNREACHABLE = (aiohttp.ClientError, TimeoutError)
+"""The errors that a call raises when the API server gives no answer."""
 
-_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT_SECONDS = 30
+# A watch is short, because a connection that died silently is noticed only when its watch should have ended.
+_WATCH_SECONDS = 45
+_WATCH_DEADLINE_SECONDS = 60
 _PAGE_OBJECTS = 500
 _MANAGER = "modelfleet"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 class ApiError(Exception):
+    """The API server answered with an error status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
     @property
     def is_refusal(self) -> bool:
-        """Whether the object was at fault. Apply answers 500 to a field that it cannot place."""
+        """Whether the server rejected the object itself. That includes apply's 500 for an unknown field."""
         return self.status in (400, 403, 413, 422) or "failed to create typed patch object" in str(self)
 
 
@@ -39,6 +43,7 @@ class Kube:
         self._client = client
 
     async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
+        """Return the object, or None if it does not exist."""
         try:
             return await self._call("GET", kind.path(namespace, name))
         except ApiError as error:
@@ -46,23 +51,37 @@ class Kube:
                 return None
             raise
 
-    async def each(
-        self, kind: Kind, namespace: str | None = None, *, metadata_only: bool = False, **selectors: str
+    async def pages(
+        self,
+        kind: Kind,
+        namespace: str | None,
+        selectors: dict[str, str],
+        *,
+        size: int = _PAGE_OBJECTS,
+        metadata_only: bool = False,
     ) -> AsyncIterator[Json]:
-        query = selectors | {"limit": str(_PAGE_OBJECTS)}
+        """Yield a list's pages as the server sends them. There is always at least one."""
+        query = selectors | {"limit": str(size)}
         accept = _METADATA_ONLY if metadata_only else "application/json"
         while True:
             page = await self._call("GET", kind.path(namespace), query, accept=accept)
-            for item in page.get("items") or []:
-                yield item
+            yield page
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
 
+    async def each(
+        self, kind: Kind, namespace: str | None = None, *, metadata_only: bool = False, **selectors: str
+    ) -> AsyncIterator[Json]:
+        """Yield the objects of a namespace, or of the whole cluster, fetching one page at a time."""
+        async for page in self.pages(kind, namespace, selectors, metadata_only=metadata_only):
+            for item in page.get("items") or []:
+                yield item
+
     async def each_in(
         self, kind: Kind, namespaces: Sequence[str], *, metadata_only: bool = False, **selectors: str
     ) -> AsyncIterator[Json]:
-        """With no namespaces, in all of them."""
+        """Yield the objects of the given namespaces, or of the whole cluster if none is given."""
         for namespace in namespaces or [""]:
             async for item in self.each(kind, namespace, metadata_only=metadata_only, **selectors):
                 yield item
@@ -70,22 +89,40 @@ class Kube:
     async def list(self, kind: Kind, namespace: str | None = None, **selectors: str) -> list[Json]:
         return [item async for item in self.each(kind, namespace, metadata_only=False, **selectors)]
 
+    async def watch(
+        self, kind: Kind, namespace: str | None, version: str, **selectors: str
+    ) -> AsyncGenerator[tuple[str, Json], None]:
+        """Yield the type and object of each event after `version`. The server ends a watch within 45 s."""
+        query = selectors | {
+            "watch": "true",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(_WATCH_SECONDS),
+        }
+        path = kind.path(namespace)
+        async with await self._send("GET", path, query, timeout_seconds=_WATCH_DEADLINE_SECONDS) as response:
+            async for line in response.content:
+                event = json.loads(line)
+                yield event["type"], event["object"]
+
     async def create(self, kind: Kind, body: Json) -> None:
         await self._call("POST", kind.path(body["metadata"]["namespace"]), body=body)
 
     async def apply(self, kind: Kind, body: Json) -> Json:
+        """Create or update the object by server-side apply, taking over fields that others have set."""
         path = kind.path(body["metadata"]["namespace"], body["metadata"]["name"])
         query = {"fieldManager": _MANAGER, "force": "true"}
         return await self._call("PATCH", path, query, body, "application/apply-patch+yaml")
 
     async def merge(self, kind: Kind, namespace: str, name: str, patch: Json) -> Json:
+        """Change the object with a JSON merge patch."""
         query = {"fieldManager": _MANAGER}
         return await self._call(
             "PATCH", kind.path(namespace, name), query, patch, "application/merge-patch+json"
         )
 
     async def replace_status(self, kind: Kind, meta: Json, status: Json) -> Json:
-        """Refused if the object has been deleted and made again under the same name."""
+        """Replace the whole status. This fails if another object has since taken the same name."""
         patch = [
             {"op": "test", "path": "/metadata/uid", "value": meta["uid"]},
             {"op": "add", "path": "/status", "value": status},
@@ -96,6 +133,7 @@ class Kube:
         )
 
     async def delete(self, kind: Kind, meta: Json) -> None:
+        """Delete the object with this uid, and its children. It is no error if it is already gone."""
         options = {"preconditions": {"uid": meta["uid"]}, "propagationPolicy": "Background"}
         try:
             await self._call("DELETE", kind.path(meta["namespace"], meta["name"]), body=options)
@@ -111,7 +149,7 @@ class Kube:
             "GET", path, query_params=list(query.items()), auth_settings=["BearerToken"]
         )
         settings = self._client.configuration
-        # Its own session, as the client's holds only a few connections at once.
+        # The library's client has no call that opens a WebSocket.
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS), trust_env=True) as session,
             session.ws_connect(
@@ -134,6 +172,20 @@ class Kube:
         content_type: str = "application/json",
         accept: str = "application/json",
     ) -> Json:
+        async with await self._send(method, path, query, body, content_type, accept) as response:
+            result: Json = json.loads(await response.read())
+        return result
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        body: Any = None,
+        content_type: str = "application/json",
+        accept: str = "application/json",
+        timeout_seconds: int = _TIMEOUT_SECONDS,
+    ) -> aiohttp.ClientResponse:
         request = await self._client.param_serialize(
             method,
             path,
@@ -142,12 +194,11 @@ class Kube:
             body=body,
             auth_settings=["BearerToken"],
         )
-        response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-        data = await response.response.read()
+        reply = await self._client.call_api(*request, _request_timeout=timeout_seconds)
+        response: aiohttp.ClientResponse = reply.response
         if response.status >= 400:
-            raise ApiError(response.status, _message_of(data))
-        result: Json = json.loads(data)
-        return result
+            raise ApiError(response.status, _message_of(await response.read()))
+        return response
 
 
 def _message_of(failure: bytes) -> str:
@@ -157,25 +208,20 @@ def _message_of(failure: bytes) -> str:
         return failure[:200].decode(errors="replace")
 
 
-def is_in_pod() -> bool:
-    return "KUBERNETES_SERVICE_HOST" in os.environ
-
-
-def own_namespace() -> str:
-    """The pod's, or else the kubeconfig's."""
-    if is_in_pod():
-        return _NAMESPACE_FILE.read_text().strip()
-    return str(config.list_kube_config_contexts()[1]["context"].get("namespace") or "default")
+def cause_of(error: Exception) -> str:
+    """Say why a call failed. A timeout has no message of its own."""
+    return str(error) or "timed out"
 
 
 @asynccontextmanager
-async def connect(kubeconfig: Path | None = None) -> AsyncIterator[Kube]:
-    """Logs in as the pod's service account, or else through the kubeconfig."""
-    configuration = Configuration()
-    if kubeconfig is None and is_in_pod():
-        config.load_incluster_config(client_configuration=configuration)
-    else:
-        await config.load_kube_config(kubeconfig and str(kubeconfig), client_configuration=configuration)
+async def connect(kubeconfig: Path | None = None, user_agent: str = _MANAGER) -> AsyncIterator[Kube]:
+    """Log in as the pod's service account, or else through the kubeconfig. Raises LoginError.
+
+    Nothing is sent yet, so this succeeds while the API server is down.
+    """
+    configuration = await load_configuration(kubeconfig)
+    # Each watch holds a connection, so under any limit enough namespaces would block all other calls.
+    configuration.connection_pool_maxsize = 0
     async with ApiClient(configuration) as client:
-        client.user_agent = _MANAGER
+        client.user_agent = user_agent
         yield Kube(client)

@@ -20,49 +20,50 @@ log = logging.getLogger(__name__)
 
 
 class LeaseLost(Exception):
-    pass
+    """Another replica has taken the Lease, so this one must stop."""
 
 
 class Lease:
-    """Expiry is timed on this process's own clock, so replicas' clocks need not agree."""
+    """Elects one leader. Each replica times the expiry on its own clock, so clocks need not agree."""
 
     def __init__(self, kube: Kube, namespace: str, identity: str) -> None:
         self._kube = kube
         self._namespace = namespace
         self._identity = identity
         self._held_until = 0.0
-        self._seen: Json = {}
-        self._seen_at = 0.0
+        self._last_spec: Json = {}
+        self._changed_at = 0.0
 
     @property
     def is_held(self) -> bool:
-        """False while it cannot be renewed, as when the API server is down: another may have it."""
+        """Whether this replica may act. It may not once renewals fail, since another may take over."""
         return time.monotonic() < self._held_until
 
     async def acquire(self) -> None:
-        """Raises ApiError if the operator's rights do not cover the Lease."""
+        """Wait until this replica holds the Lease. Raises ApiError if RBAC or a missing namespace bars it."""
         while True:
             try:
-                await self._try(may_take_over=True)
+                await self._claim(may_take_over=True)
             except (ApiError, *UNREACHABLE) as error:
                 if isinstance(error, ApiError) and error.status in (403, 404):
                     raise
                 log.warning("taking the Lease failed: %r", error)
             if self.is_held:
                 return
-            left_seconds = self._seen_at + _DURATION_SECONDS - time.monotonic()
+            left_seconds = self._changed_at + _DURATION_SECONDS - time.monotonic()
             await asyncio.sleep(left_seconds if 0 < left_seconds < _RETRY_SECONDS else _RETRY_SECONDS)
 
     async def keep(self) -> None:
+        """Renew the Lease until cancelled. Raises LeaseLost if another replica has taken it."""
         while True:
             await asyncio.sleep(_RETRY_SECONDS)
             try:
-                await self._try(may_take_over=False)
+                await self._claim(may_take_over=False)
             except (ApiError, *UNREACHABLE) as error:
                 log.warning("renewing the Lease failed: %r", error)
 
     async def release(self) -> None:
-        """Spares the standby its wait. Call it only once nothing more will be written."""
+        """Give the Lease up, so that a standby need not wait for its expiry. Call it after the last write."""
         self._held_until = 0
         with suppress(ApiError, *UNREACHABLE):
             async with asyncio.timeout(_CALL_SECONDS):
@@ -70,21 +71,22 @@ class Lease:
                 if live and live["spec"].get("holderIdentity") == self._identity:
                     await self._update(live, {"holderIdentity": None})
 
-    async def _try(self, may_take_over: bool) -> None:
+    async def _claim(self, may_take_over: bool) -> None:
+        """Write this replica as the holder, unless another holds the Lease and still renews it."""
         started, stamp = time.monotonic(), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         async with asyncio.timeout(_CALL_SECONDS):
             live = await self._kube.get(kinds.LEASES, self._namespace, NAME)
             spec = live["spec"] if live else {}
             holder = spec.get("holderIdentity")
-            if spec != self._seen:
-                if may_take_over and holder and holder != self._seen.get("holderIdentity"):
+            if spec != self._last_spec:
+                if may_take_over and holder and holder != self._last_spec.get("holderIdentity"):
                     log.info("%s holds the Lease", holder)
-                self._seen, self._seen_at = spec, time.monotonic()
+                self._last_spec, self._changed_at = spec, time.monotonic()
             if holder and holder != self._identity:
                 if not may_take_over:
                     self._held_until = 0
                     raise LeaseLost(f"{holder} has taken the Lease")
-                if started < self._seen_at + _DURATION_SECONDS:
+                if started < self._changed_at + _DURATION_SECONDS:
                     return
             ours = {"holderIdentity": self._identity, "leaseDurationSeconds": _DURATION_SECONDS}
             ours |= {"renewTime": stamp} | ({} if holder == self._identity else {"acquireTime": stamp})

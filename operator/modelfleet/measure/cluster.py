@@ -1,12 +1,10 @@
-"""A service and its pods, as a user with a kubeconfig reaches them."""
+"""Finds a service and its pods for the commands, and turns the client's errors into their messages."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-import yaml
-from kubernetes.aio import config
 from pydantic import ValidationError
 
 from modelfleet.api import kinds
@@ -17,18 +15,21 @@ from modelfleet.api.spec import Spec
 from modelfleet.api.status import Status
 from modelfleet.api.units import duration_seconds
 from modelfleet.decide.snapshot import true_condition
-from modelfleet.kube.client import UNREACHABLE, ApiError, Kube, connect
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube, cause_of, connect
+from modelfleet.kube.login import LoginError, context_namespace
 from modelfleet.measure.bench.record import Objective, Setup
 from modelfleet.measure.errors import MeasureError
 from modelfleet.runtimes.registry import RUNTIMES
 
-# As NVIDIA's GPU Operator labels the exporter, and as its own chart does.
+# NVIDIA's GPU Operator gives the DCGM exporter the first label, and the exporter's own chart the second.
 DCGM_SELECTORS = ("app=nvidia-dcgm-exporter", "app.kubernetes.io/name=dcgm-exporter")
 DCGM_PORT = 9400
 
 
 @dataclass(frozen=True)
 class LiveService:
+    """An InferenceService as it was read from the cluster."""
+
     resource: Json
 
     @property
@@ -84,29 +85,21 @@ class LiveService:
 
 @asynccontextmanager
 async def logged_in() -> AsyncIterator[Kube]:
+    """Connect to the cluster. A failed login, or a failed call in the block, raises MeasureError."""
     try:
         async with connect() as kube:
             yield kube
-    except config.ConfigException as error:
-        raise MeasureError(f"no cluster to log in to ({error}). Set KUBECONFIG.") from None
-    except yaml.YAMLError:  # Its message would quote the file, which holds credentials.
-        raise MeasureError("the kubeconfig is not valid YAML. Check it with: kubectl config view") from None
+    except LoginError as error:
+        raise MeasureError(str(error)) from None
     except ApiError as error:
         hint = " Is modelfleet installed in this cluster?" if error.status == 404 else ""
         raise MeasureError(f"the API server refused: {str(error).strip()}.{hint}") from None
     except UNREACHABLE as error:
-        raise MeasureError(f"the API server does not answer: {str(error) or 'timed out'}") from None
-
-
-def context_namespace() -> str:
-    try:
-        return str(config.list_kube_config_contexts()[1]["context"].get("namespace") or "default")
-    except config.ConfigException:
-        return "default"  # In a pod, which has no kubeconfig.
+        raise MeasureError(f"the API server does not answer: {cause_of(error)}") from None
 
 
 async def find_service(kube: Kube, name: str, namespace: str | None) -> LiveService:
-    """`name` may be `namespace/name`."""
+    """Fetch the service called `name` or `namespace/name`. The default namespace is the context's."""
     namespace, _, name = name.rpartition("/") if "/" in name else (namespace, "", name)
     namespace = namespace or context_namespace()
     if not name or (resource := await kube.get(kinds.INFERENCE_SERVICES, namespace, name)) is None:
@@ -124,6 +117,6 @@ async def engine_pods(kube: Kube, key: ServiceKey) -> list[Json]:
 
 
 async def ready_pods(kube: Kube, selectors: Sequence[str]) -> list[Json]:
-    """Those of any namespace that match any of the selectors."""
+    """List the ready pods, in every namespace, that match any of the selectors."""
     found = [pod for text in selectors for pod in await kube.list(kinds.PODS, labelSelector=text)]
     return list({pod["metadata"]["uid"]: pod for pod in found if is_ready(pod)}.values())

@@ -8,12 +8,12 @@ from datetime import datetime
 
 from modelfleet.api.base import Json
 from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
+from modelfleet.kube.tunnel import tunnel_to
 from modelfleet.measure import cluster
 from modelfleet.measure.bench.record import BenchRecord, Objective
 from modelfleet.measure.bench.run import BenchTarget
 from modelfleet.measure.cluster import LiveService
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.tunnel import tunnel_to
 from modelfleet.runtimes.base import PORT
 
 _LOOK_SECONDS = 10

@@ -12,13 +12,13 @@ from modelfleet.api.identity import ServiceKey
 from modelfleet.api.names import child_name
 from modelfleet.api.plan import Plan
 from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
+from modelfleet.kube.tunnel import tunnel_to
 from modelfleet.measure.bench.run import BenchTarget
 from modelfleet.measure.cluster import LiveService, engine_pods, is_ready
 from modelfleet.measure.endpoint import OpenAiEndpoint, list_models
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.tune.copy import LEASE_SECONDS, lease_job, scratch_service
 from modelfleet.measure.tune.knee import EngineLimits
-from modelfleet.measure.tunnel import tunnel_to
 from modelfleet.runtimes.base import PORT
 
 _POLL_SECONDS = 1

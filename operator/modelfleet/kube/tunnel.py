@@ -1,4 +1,4 @@
-"""A pod's port on this machine's loopback, as `kubectl port-forward` gives it.
+"""Forwards a port on this machine's loopback to a pod, as `kubectl port-forward` does.
 
 A port-forward goes through the kubelet, so it needs no route to pods and passes network policies.
 """
@@ -12,7 +12,7 @@ import aiohttp
 
 from modelfleet.api import kinds
 from modelfleet.api.base import Json
-from modelfleet.kube.client import Kube
+from modelfleet.kube.client import Kube, cause_of
 
 # A frame's first byte is its channel, and each channel's first frame only names the port.
 _PROTOCOL = "v4.channel.k8s.io"
@@ -23,11 +23,12 @@ _DATA, _ERRORS = b"\0", b"\1"
 class Tunnel:
     url: str = ""
     fault: str | None = None
-    """Why a connection last failed."""
+    """Why the last failed connection failed, or None if none has."""
 
 
 @asynccontextmanager
 async def tunnel_to(kube: Kube, pod: Json, port: int) -> AsyncIterator[Tunnel]:
+    """Listen on a free local port, and carry each connection to the pod over its own WebSocket."""
     path = f"{kinds.PODS.path(pod['metadata']['namespace'], pod['metadata']['name'])}/portforward"
     tunnel, carriers = Tunnel(), set[asyncio.Task[None]]()
 
@@ -43,7 +44,7 @@ async def tunnel_to(kube: Kube, pod: Json, port: int) -> AsyncIterator[Tunnel]:
             hint = " It needs get and create on pods/portforward." if error.status == 403 else ""
             tunnel.fault = f"The API server answered {error.status} to a port-forward.{hint}"
         except (aiohttp.ClientError, OSError) as error:
-            tunnel.fault = f"The port-forward failed: {str(error) or 'timed out'}."
+            tunnel.fault = f"The port-forward failed: {cause_of(error)}."
         finally:
             writer.close()
 
