@@ -8,7 +8,7 @@ from modelfleet.api.units import GIB, MIB, memory_bytes
 
 NVIDIA = "nvidia.com/gpu"
 AMD = "amd.com/gpu"
-MIG_PROFILE = r"(\d+)g\.(\d+)gb"
+MIG_PROFILE = r"([1-9][0-9]?)g\.([1-9][0-9]{0,3})gb"
 
 _DRIVER_BYTES = GIB // 2
 _SLICE_SHARE_OF_NAME = 0.95  # A "5gb" slice has 4864 MiB.
@@ -149,7 +149,7 @@ class Catalogue:
         named = [card for card in (*_USUAL, *_OTHERS) if _is_named(card, said)]
         if sizes or (memory and len({card.name for card in named}) > 1):
             size = sizes[0] if sizes else memory or 0
-            named = [card for card in named if 0.85 < card.memory_bytes / size < 1.15]
+            named = [card for card in named if 0.85 * size < card.memory_bytes < 1.15 * size]
         variants = [card for card in named if card.variant in said]
         found = variants or [card for card in named if not card.variant]
         # A card in the chart's values replaces the catalogue's of that name.

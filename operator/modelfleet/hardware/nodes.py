@@ -16,6 +16,9 @@ _GKE_SLICE = "cloud.google.com/gke-gpu-partition-size"
 _GKE_SHARERS = "cloud.google.com/gke-max-shared-clients-per-gpu"
 _KARPENTER = "karpenter.k8s.aws/instance-gpu-name"
 _KARPENTER_MEMORY = "karpenter.k8s.aws/instance-gpu-memory"
+# A label past one of these bounds is a mistake, and its figure would not fit the status's integers.
+_MOST_MEMORY_BYTES = 16384 * GIB
+_MOST_SHARERS = 10_000
 
 GPU_RESOURCE = re.compile(rf"amd\.com/gpu|nvidia\.com/(gpu|mig-{MIG_PROFILE}\S*?)(\.shared)?")
 
@@ -70,9 +73,11 @@ def read_card(labels: dict[str, str], resource: str, catalogue: Catalogue) -> No
     if sliced:
         card = slice_of(card, profile, slice_memory)
 
-    sharers_key = next((key for key in (f"{prefix}.replicas", _GKE_SHARERS) if _count(labels, key) > 1), None)
+    sharers_key = next(
+        (key for key in (f"{prefix}.replicas", _GKE_SHARERS) if _sharers(labels, key) > 1), None
+    )
     if sharers_key:
-        card = share_of(card, _count(labels, sharers_key))
+        card = share_of(card, _sharers(labels, sharers_key))
     elif spelling.upper().endswith("-SHARED") or resource != prefix:
         card = share_of(card, 2)  # The fewest that sharing can mean.
 
@@ -98,14 +103,15 @@ def _term(labels: dict[str, str], keys: list[str], absent: tuple[str, ...] = ())
     return {"matchExpressions": expressions}
 
 
-def _count(labels: dict[str, str], key: str) -> int:
-    return int(labels[key]) if labels.get(key, "").isdecimal() else 0
+def _sharers(labels: dict[str, str], key: str) -> int:
+    return min(int(labels[key]), _MOST_SHARERS) if labels.get(key, "").isdecimal() else 0
 
 
 def _memory_bytes(labels: dict[str, str], key: str | None) -> int | None:
     """In MiB, but for AMD's `192G`, which means GiB."""
     found = re.fullmatch(r"(\d+)(Gi?|Mi?)?", labels.get(key or "", ""))
-    return (int(found[1]) * (GIB if (found[2] or "").startswith("G") else MIB) or None) if found else None
+    size_bytes = int(found[1]) * (GIB if (found[2] or "").startswith("G") else MIB) if found else 0
+    return size_bytes if 0 < size_bytes <= _MOST_MEMORY_BYTES else None
 
 
 def product_term(card: Card) -> Json:

@@ -10,11 +10,16 @@ from modelfleet.api.pod import PodOptions, Toleration
 _SUFFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0}
 _SUFFIXES |= {unit: 1000.0**power for power, unit in enumerate("kMGTPE", 1)}
 _SUFFIXES |= {f"{unit}i": 1024.0**power for power, unit in enumerate("KMGTPE", 1)}
+_QUANTITY = re.compile(r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)([a-zA-Z]*)")
+_INT64_MAX = 2**63 - 1
 
 
 def quantity(value: object) -> float:
-    found = re.fullmatch(r"([+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?)([a-zA-Z]*)", str(value))
-    return float(found[1]) * _SUFFIXES.get(found[2], 1) if found else 0
+    """Read a Kubernetes quantity, such as `500m` or `4Gi`. One that is malformed or negative counts as 0."""
+    found = _QUANTITY.fullmatch(str(value))
+    if not found or found[2] not in _SUFFIXES:
+        return 0
+    return min(max(0, float(found[1]) * _SUFFIXES[found[2]]), _INT64_MAX)
 
 
 def pod_requests(pod: Json) -> dict[str, float]:
@@ -49,7 +54,7 @@ def requests_by_node(pods: Sequence[Json]) -> Counter[tuple[str, str]]:
     return used
 
 
-def _holds(expression: Json, labels: dict[str, str]) -> bool:
+def _matches(expression: Json, labels: dict[str, str]) -> bool:
     value, values = labels.get(expression.get("key", "")), expression.get("values") or []
     match expression.get("operator"):
         case "In":
@@ -60,23 +65,32 @@ def _holds(expression: Json, labels: dict[str, str]) -> bool:
             return value is not None
         case "DoesNotExist":
             return value is None
-        case "Gt" | "Lt" as operator if value and values:
-            return (
-                quantity(value) > quantity(values[0])
-                if operator == "Gt"
-                else quantity(value) < quantity(values[0])
-            )
+        case "Gt" | "Lt" as operator if len(values) == 1:
+            number, bound = _int64(value), _int64(values[0])
+            if number is not None and bound is not None:
+                return number > bound if operator == "Gt" else number < bound
     return False
 
 
+def _int64(text: object) -> int | None:
+    """Read a whole number as the scheduler does for Gt and Lt: `550.54` and `80Gi` are not numbers."""
+    found = re.fullmatch(r"([+-]?)0*([0-9]{1,19})", str(text))
+    number = int(found[1] + found[2]) if found else None
+    return number if number is not None and -_INT64_MAX - 1 <= number <= _INT64_MAX else None
+
+
 def is_selected(pod: PodOptions, name: str, labels: dict[str, str]) -> bool:
+    """Return True if a node meets the pod's nodeSelector and required node affinity.
+
+    An empty term matches here, though not in Kubernetes, because the pod's template adds the card to it.
+    """
     if any(labels.get(key) != value for key, value in pod.node_selector.items()):
         return False
     try:
         required = (pod.affinity or {})["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
         return any(
-            all(_holds(each, labels) for each in term.get("matchExpressions") or ())
-            and all(_holds(each, {"metadata.name": name}) for each in term.get("matchFields") or ())
+            all(_matches(each, labels) for each in term.get("matchExpressions") or ())
+            and all(_matches(each, {"metadata.name": name}) for each in term.get("matchFields") or ())
             for term in required["nodeSelectorTerms"]
         )
     except (AttributeError, KeyError, TypeError):
@@ -128,4 +142,4 @@ def _in_scope(quota_spec: Json, pod: PodOptions) -> bool:
         scopes["PriorityClass"] = pod.priority_class_name
     expressions = [{"scopeName": name, "operator": "Exists"} for name in quota_spec.get("scopes") or ()]
     expressions += (quota_spec.get("scopeSelector") or {}).get("matchExpressions") or []
-    return all(_holds({**each, "key": each["scopeName"]}, scopes) for each in expressions)
+    return all(_matches({**each, "key": each["scopeName"]}, scopes) for each in expressions)

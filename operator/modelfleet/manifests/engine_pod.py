@@ -158,13 +158,19 @@ def _probe(path: str, port: str | int, period_seconds: int, timeout_seconds: int
 
 
 def _on_nodes_with(gpu: GpuShape, affinity: Json) -> Json:
-    """The user's affinity and the card's. Terms are alternatives, so both holding is their product."""
+    """Return the user's affinity with the card required too.
+
+    Terms are alternatives, so each of the user's is joined with each of the card's.
+    """
     required = "requiredDuringSchedulingIgnoredDuringExecution"
-    node_affinity = affinity.get("nodeAffinity") or {}
-    users_terms = (node_affinity.get(required) or {}).get("nodeSelectorTerms") or [{}]
-    terms = [
-        {key: theirs.get(key, []) + ours.get(key, []) for key in theirs | ours}
-        for theirs in users_terms
-        for ours in gpu.node_terms
-    ]
+    try:
+        node_affinity = affinity.get("nodeAffinity") or {}
+        users_terms = (node_affinity.get(required) or {}).get("nodeSelectorTerms") or [{}]
+        terms = [_joined(theirs or {}, ours) for theirs in users_terms for ours in gpu.node_terms]
+    except (AttributeError, TypeError):
+        return affinity  # A part has the wrong type. The API server will refuse it, and name that part.
     return affinity | {"nodeAffinity": node_affinity | {required: {"nodeSelectorTerms": terms}}}
+
+
+def _joined(term: Json, other: Json) -> Json:
+    return term | {key: (term.get(key) or []) + expressions for key, expressions in other.items()}
