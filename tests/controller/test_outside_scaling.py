@@ -14,7 +14,7 @@ from e2e.cluster.host import free_ports, wait_for
 from e2e.cluster.tools import tool
 from modelfleet.decide.load_watch import ScrapeTarget
 from modelfleet.runtimes.vllm_dialect import METRICS
-from modelfleet.telemetry.prometheus import PrometheusClient
+from modelfleet.telemetry.prometheus import PrometheusClient, fleet_query
 from tests.controller.harness import ON_CPU
 from tests.controller.stand_in_pods import answering, gauges
 from tests.controller.test_scaling import event_message, scaled_to
@@ -56,7 +56,8 @@ async def test_prometheus_gives_gauges_and_rates_once_though_two_jobs_scrape_the
             counts = {"prompt_tokens": 400, "prefix_cache_hits": 100, "generation_tokens": 60}
             totals = "".join(f"vllm:{name}_total {n * self.scrapes}\n" for name, n in counts.items())
             info = 'vllm:cache_config_info{kv_cache_size_tokens="640"} 1\n'
-            return (gauges(3, 2, 0.5) + totals + info).encode()
+            flood = "".join(f'vllm:gpu_cache_usage_perc{{n="{n}"}} 1\n' for n in range(1001))
+            return (gauges(3, 2, 0.5) + totals + info + flood).encode()
 
     (port,), labels = free_ports(1), {"namespace": "team", "pod": "chat-1"}
     with answering(Counting()) as engine, prometheus(tmp_path, port, engine.address, a=labels, b=labels):
@@ -66,6 +67,8 @@ async def test_prometheus_gives_gauges_and_rates_once_though_two_jobs_scrape_the
         )
         wait_for("three scrapes by each job", lambda: engine.reads > 6, 120)
         series = await reader.read([METRICS])
+        names = {one.name for one in await reader.query(fleet_query([METRICS]))}
+    assert ("vllm:kv_cache_usage_perc" in names, "vllm:gpu_cache_usage_perc" in names) == (True, False)
     load = series.load("team", endpoint)
     assert (load.waiting, load.running, load.kv_utilization, load.kv_cache_tokens) == (3, 2, 0.5, 640)
     assert load.rates.prefilled > 0

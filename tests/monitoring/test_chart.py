@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from modelfleet.measure.readings import KV_USED, WAITING
+from modelfleet.telemetry.metric_names import KV_USED, WAITING
 from tests.monitoring.chart import CHART, dashboard_queries, pass_promtool, rendered
 
 

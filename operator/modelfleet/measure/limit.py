@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from modelfleet.measure import readings as names
-from modelfleet.measure.readings import Reading, increase, mean, ratio
+from modelfleet.measure.arithmetic import mean, ratio
+from modelfleet.telemetry import metric_names as names
+from modelfleet.telemetry.readings import Reading, increase, whole_number
 
 LimitName = Literal["requests", "tokens", "memory", "compute", "arrivals"]
 
@@ -73,11 +74,14 @@ def binding_limit(
     )
 
 
+def prefix_hit_rate(engines: Sequence[Reading]) -> float | None:
+    return ratio(increase(engines, *names.PREFIX_HITS), increase(engines, *names.PREFIX_QUERIES))
+
+
 def _shares(engine: Reading, held: float, max_num_seqs: int | None) -> dict[str, float] | None:
     """The share of the time under each limit, and at work under `none`. The rest is idle."""
     running = engine.summed(*names.RUNNING)
-    told = engine.info(names.ENGINE_INFO).get("max_num_seqs", "")
-    most = int(told) if told.isdecimal() else max_num_seqs
+    most = whole_number(engine.info(names.ENGINE_INFO), "max_num_seqs") or max_num_seqs
     steps = engine.first_of(names.STEP_SECONDS)
     if not steps or engine.seconds <= 0:
         return _shares_from_gauges(engine, held, most)

@@ -17,7 +17,8 @@ from modelfleet.api.identity import ServiceKey
 from modelfleet.decide.snapshot import pod_address, true_condition
 from modelfleet.kube.client import ApiError, Kube
 from modelfleet.scaling.load import GatewayLoad, RequestCounts
-from modelfleet.telemetry.scrape import fetch_text
+from modelfleet.telemetry.fetch import fetch_text
+from modelfleet.telemetry.metric_names import LARGEST_COUNT, LARGEST_TOTAL
 
 _SELECTOR = "app.kubernetes.io/name=modelfleet,app.kubernetes.io/component=gateway"
 _ADMIN_PORT = 9090
@@ -29,8 +30,8 @@ _MOST_REVISIONS = 32
 
 log = logging.getLogger(__name__)
 
-_Gauge = Annotated[float, Field(ge=0, le=1e9, strict=True)]
-_Counter = Annotated[float, Field(ge=0, le=1e18, strict=True)]
+_Gauge = Annotated[float, Field(ge=0, le=LARGEST_COUNT, strict=True)]
+_Counter = Annotated[float, Field(ge=0, le=LARGEST_TOTAL, strict=True)]
 
 
 class _RevisionCounts(Record):

@@ -1,95 +1,86 @@
-"""An engine's metrics, read as a load."""
+"""Turns an engine's metrics into the load that the autoscaler reads."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from modelfleet.runtimes.base import MetricNames
 from modelfleet.scaling.load import PodLoad, TokenRates
+from modelfleet.telemetry.exposition import parse_lines, wanted_lines
+from modelfleet.telemetry.metric_names import LARGEST_COUNT
+from modelfleet.telemetry.readings import MetricSeries, Reading, whole_number
 
-# These keep the scaler's arithmetic finite whatever an engine prints.
-_LARGEST_GAUGE = 1e9
-_LARGEST_COUNTER = 1e18
-
-Point = tuple[str, dict[str, str], float]
-"""A metric's name, labels and value."""
+# This bounds how long one page can hold the event loop. vLLM needs 2 KiB for each data-parallel rank.
+_MOST_WANTED_CHARACTERS = 256 * 2**10
 
 
 @dataclass(frozen=True)
 class TokenCounts:
+    """An engine's token counters."""
+
     prompt: float
-    """With those that were found in the prefix cache."""
+    """All prompt tokens, including those found in the prefix cache."""
     generated: float
     cached: float
 
     def rates_since(self, before: "TokenCounts", seconds: float) -> TokenRates | None:
-        """None if the engine has restarted in between."""
-        prompt, generated = self.prompt - before.prompt, self.generated - before.generated
-        cached = self.cached - before.cached
-        if min(prompt, generated, cached) < 0 or seconds <= 0:
+        """Return tokens a second, or None if a counter fell, as at a restart, or leapt absurdly."""
+        gains = self.prompt - before.prompt, self.generated - before.generated, self.cached - before.cached
+        if seconds <= 0 or not all(0 <= gain <= LARGEST_COUNT * seconds for gain in gains):
             return None
-        return TokenRates(max(0, prompt - cached) / seconds, generated / seconds, cached / seconds)
+        prompt, generated, cached = (gain / seconds for gain in gains)
+        return TokenRates(max(0, prompt - cached), generated, cached)
 
 
+@dataclass(frozen=True)
 class PodMetrics:
-    """One pod's metrics, by name."""
+    """One engine's metrics at one moment, with the names that its runtime gives them."""
 
-    def __init__(self, points: Iterable[Point], names: MetricNames) -> None:
-        self._names = names
-        self._points: dict[str, list[Point]] = defaultdict(list)
-        for point in points:
-            if math.isfinite(point[2]) and point[2] >= 0:
-                self._points[point[0]].append(point)
+    reading: Reading
+    names: MetricNames
 
     @classmethod
-    def parse(cls, text: str, names: MetricNames) -> "PodMetrics":
-        wanted = (*gauge_names(names), *counter_names(names))
-        # Histograms are most of the text, and parsing them would be most of the operator's work.
-        lines = [line for line in text.splitlines() if line.startswith(wanted)]
-        try:
-            families = text_string_to_metric_families("\n".join(lines))
-            return cls([(s.name, s.labels, s.value) for family in families for s in family.samples], names)
-        except (ValueError, IndexError):
-            return cls([], names)
+    def parse(cls, page: str, names: MetricNames) -> "PodMetrics":
+        """Read a metrics page. One with too many of the wanted lines is read as empty."""
+        lines = wanted_lines(page, gauge_names(names) + counter_names(names), _MOST_WANTED_CHARACTERS)
+        series = (MetricSeries(name, labels, [value]) for name, labels, value in parse_lines(lines or ""))
+        return cls(Reading.from_series(series), names)
 
     def load(self) -> PodLoad | None:
-        """None where the queue length that the engine should export is missing: unknown, not idle."""
-        names = self._names
-        waiting, running = self._values(names.waiting), self._values(names.running)
-        if names.waiting and not waiting:
+        """Return the load, or None if the queue length is missing or a count of requests is impossible."""
+        names = self.names
+        waiting = self._sum(names.waiting)
+        if (names.waiting and waiting is None) or self._has_impossible(names.running):
             return None
-        kv = self._values(names.kv_utilization)
+        kv = self.reading.highest(*names.kv_utilization)
         return PodLoad(
-            waiting=sum(waiting) if waiting else None,
-            running=sum(running) if running else None,
-            kv_utilization=min(1, max(kv)) if kv else None,
+            waiting=waiting,
+            running=self._sum(names.running),
+            kv_utilization=min(1, kv[-1]) if kv else None,
             kv_cache_tokens=self._kv_cache_tokens(),
         )
 
-    def _kv_cache_tokens(self) -> int | None:
-        if factors := [max(self._values(aliases), default=0) for aliases in self._names.cache_factors]:
-            return int(min(math.prod(factors), _LARGEST_GAUGE)) or None
-        return next((_capacity_tokens(p[1]) for p in self._points[self._names.cache_info]), None)
-
     def token_counts(self) -> TokenCounts | None:
-        names = self._names
-        prompt, generated, cached = (
-            self._values(aliases, _LARGEST_COUNTER)
-            for aliases in (names.prompt_tokens, names.generated_tokens, names.cached_tokens)
+        """Return the counters, or None if prompt tokens are missing or any counter is impossible."""
+        names = self.names
+        if (prompt := self._sum(names.prompt_tokens)) is None or self._has_impossible(counter_names(names)):
+            return None
+        return TokenCounts(
+            prompt, self._sum(names.generated_tokens) or 0, self._sum(names.cached_tokens) or 0
         )
-        return TokenCounts(sum(prompt), sum(generated), sum(cached)) if prompt else None
 
-    def _values(self, aliases: tuple[str, ...], largest: float = _LARGEST_GAUGE) -> list[float]:
-        found = ([point for point in self._points[name] if point[2] <= largest] for name in aliases)
-        distinct: dict[object, float] = {}
-        repeats = self._names.repeated_by
-        for index, (_, labels, value) in enumerate(next(filter(None, found), [])):
-            key = frozenset(item for item in labels.items() if item[0] not in repeats) if repeats else index
-            distinct[key] = max(value, distinct.get(key, 0))
-        return list(distinct.values())
+    def _kv_cache_tokens(self) -> int | None:
+        if factors := [
+            max(self.reading.highest(*aliases), default=0) for aliases in self.names.cache_factors
+        ]:
+            return _believable_tokens(math.prod(factors))
+        return cache_tokens_of(self.reading.info(self.names.cache_info))
+
+    def _sum(self, aliases: tuple[str, ...]) -> float | None:
+        sums = self.reading.summed(*aliases, repeated_by=self.names.repeated_by)
+        return sums[-1] if sums else None
+
+    def _has_impossible(self, names: tuple[str, ...]) -> bool:
+        return not self.reading.impossible.isdisjoint(names)
 
 
 def gauge_names(names: MetricNames) -> tuple[str, ...]:
@@ -101,13 +92,15 @@ def counter_names(names: MetricNames) -> tuple[str, ...]:
     return *names.prompt_tokens, *names.generated_tokens, *names.cached_tokens
 
 
-def read_load(text: str, names: MetricNames) -> PodLoad | None:
-    return PodMetrics.parse(text, names).load()
+def read_load(page: str, names: MetricNames) -> PodLoad | None:
+    return PodMetrics.parse(page, names).load()
 
 
-def _capacity_tokens(labels: dict[str, str]) -> int | None:
-    def number(name: str) -> int:
-        value = labels.get(name, "")
-        return int(value) if value.isdecimal() and len(value) < 10 else 0
+def cache_tokens_of(info: dict[str, str]) -> int | None:
+    """Return the KV cache's size in tokens, from the labels of vLLM's cache_config_info."""
+    in_blocks = (whole_number(info, "num_gpu_blocks") or 0) * (whole_number(info, "block_size") or 0)
+    return _believable_tokens(whole_number(info, "kv_cache_size_tokens") or in_blocks)
 
-    return number("kv_cache_size_tokens") or number("num_gpu_blocks") * number("block_size") or None
+
+def _believable_tokens(tokens: float) -> int | None:
+    return int(tokens) if 1 <= tokens <= LARGEST_COUNT else None

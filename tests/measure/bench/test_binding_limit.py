@@ -7,7 +7,7 @@ from modelfleet.measure.bench.run import BenchTarget, run_bench
 from modelfleet.measure.bench.workload import Lengths, Workload
 from modelfleet.measure.endpoint import OpenAiEndpoint
 from modelfleet.measure.limit import binding_limit
-from modelfleet.measure.readings import PRESSURE_COUNTERS, reading_of, wanted_lines
+from modelfleet.telemetry.readings import reading_of
 from tests.engine.servers import serving
 from tests.measure.fake_endpoint import modelfleet
 from tests.outside_data import DATA
@@ -125,5 +125,5 @@ def test_no_metrics_is_unknown_and_not_idle():
     not VLLM_SCRAPE.exists(), reason="needs a recorded vLLM scrape, which is not in the repository"
 )
 def test_a_real_vllm_scrape_is_read():
-    text = wanted_lines(VLLM_SCRAPE.read_text(), PRESSURE_COUNTERS)
+    text = VLLM_SCRAPE.read_text()
     assert binding_limit([reading_of([(0, text), (1, text)])], max_num_seqs=32).name == "tokens"

@@ -16,11 +16,11 @@ from modelfleet.controller.metrics import ServiceMetrics
 from modelfleet.decide.holdings import Holdings
 from modelfleet.manifests.children import render_children
 from modelfleet.measure.cluster import LiveService
-from modelfleet.measure.readings import reading_of
-from modelfleet.measure.status.from_prometheus import sort_results
+from modelfleet.measure.status.from_prometheus import sort_by_service
 from modelfleet.measure.status.inventory import Inventory
 from modelfleet.measure.status.numbers import Observed, numbers_of
 from modelfleet.model.config import facts_from_config
+from modelfleet.telemetry.readings import MetricSeries, reading_of
 from tests.measure.fake_endpoint import modelfleet
 from tests.measure.records import planned
 from tests.models import LLAMA_8B
@@ -113,16 +113,16 @@ def test_a_quiet_window_falls_back_on_the_pods_whole_lives_and_says_so():
     assert (numbers.since_start, numbers.cost_per_request) == (True, 0.03)
 
 
-def test_a_counter_that_restarts_is_not_negative():
-    reading = reading_of(
-        [(at, f"vllm:num_preemptions_total {count}") for at, count in enumerate([50, 60, 3, 5])]
-    )
-    assert reading.first_of("vllm:num_preemptions_total")[0].increase == 15
+@pytest.mark.parametrize("bound", ["soon", "NaN", "-1"])
+def test_a_histogram_with_an_impossible_bound_is_unknown(bound):
+    buckets = {f'vllm:time_to_first_token_seconds_bucket{{le="{le}"}}': 5 for le in (bound, "+Inf")}
+    numbers = numbers_of(CHAT, TWO_PODS, Observed(10, [over_ten_seconds({}, buckets)]))
+    assert numbers.ttft_p99_seconds is None
 
 
 def test_prometheus_series_find_their_service_by_label_or_pod_and_count_once():
     def gauge(name, value, **labels):
-        return {"metric": {"__name__": name, **labels}, "values": [[0, value], [1, value]]}
+        return MetricSeries(name, labels, [float(value)] * 2)
 
     results = [
         *(gauge("vllm:num_requests_waiting", "2", namespace="team", pod="chat-1", job=job) for job in "ab"),
@@ -142,7 +142,7 @@ def test_prometheus_series_find_their_service_by_label_or_pod_and_count_once():
     ]
     fleet = Inventory([CHAT], {KEY: [{"metadata": {"name": "chat-1"}}]}, {})
 
-    numbers = numbers_of(CHAT, TWO_PODS, sort_results(results, fleet, 300, 10)[KEY])
+    numbers = numbers_of(CHAT, TWO_PODS, sort_by_service(results, fleet, 300, 10)[KEY])
 
     assert (numbers.queue_length, numbers.gpu_utilization) == (7, 0.8)
 

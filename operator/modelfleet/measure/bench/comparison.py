@@ -3,8 +3,8 @@
 from pydantic.alias_generators import to_camel
 
 from modelfleet.api.base import Record
+from modelfleet.measure.arithmetic import ratio
 from modelfleet.measure.bench.record import BenchRecord
-from modelfleet.measure.readings import ratio
 
 _WORKLOAD = {"prompt_tokens", "output_tokens", "prompts", "prefix_tokens", "prefixes", "api", "extra_body"}
 _RATES = ("output_tokens_per_second", "output_tokens_per_second_per_user", "requests_per_second")

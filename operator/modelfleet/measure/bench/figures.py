@@ -8,13 +8,15 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from modelfleet.measure import readings as names
+from modelfleet.measure.arithmetic import mean, ratio
 from modelfleet.measure.bench.record import Objective, Setup, Spread
 from modelfleet.measure.bench.stream import Timing
 from modelfleet.measure.bench.workload import Workload
-from modelfleet.measure.limit import BindingLimit
-from modelfleet.measure.readings import Reading, mean, ratio
+from modelfleet.measure.limit import BindingLimit, prefix_hit_rate
 from modelfleet.measure.wording import seconds_text
+from modelfleet.telemetry import metric_names as names
+from modelfleet.telemetry.gauges import cache_tokens_of
+from modelfleet.telemetry.readings import Reading, whole_number
 
 _LATE_SECONDS = 0.05
 _SHOWN_FAILURES = 5
@@ -84,7 +86,7 @@ def engine_figures(
         "peak_kv_utilization": peak(engines, *names.KV_USED),
         "peak_memory_bytes": resident and int(resident),
         "peak_gpu_memory_bytes": gpu_mib and int(gpu_mib * 2**20),
-        "prefix_hit_rate": names.prefix_hit_rate(engines),
+        "prefix_hit_rate": prefix_hit_rate(engines),
         "binding_limit": limit and limit.name,
         "binding_limit_evidence": limit and limit.evidence,
         "binding_limit_remedy": limit and limit.remedy,
@@ -104,15 +106,11 @@ def setup_from(engines: Sequence[Reading], model_card: dict[str, Any]) -> Setup:
     info = engines[0].info(names.ENGINE_INFO) if engines else {}
     cache = engines[0].info(names.CACHE_INFO) if engines else {}
 
-    def whole(labels: dict[str, str], name: str) -> int | None:
-        return int(labels[name]) if labels.get(name, "").isdecimal() else None
-
     def text(*parts: object) -> str | None:
         return " ".join(str(part) for part in parts if part) or None
 
     kv_type = cache.get("cache_dtype", "auto")
     threads = info.get("device") == "cpu" and info.get("threads")
-    blocks = (whole(cache, "num_gpu_blocks") or 0) * (whole(cache, "block_size") or 0)
     return Setup(
         model=text(info.get("model") or model_card.get("root") or model_card.get("id")),
         revision=info.get("revision") or None,
@@ -120,10 +118,10 @@ def setup_from(engines: Sequence[Reading], model_card: dict[str, Any]) -> Setup:
         engine=text(model_card.get("owned_by"), info.get("version"), info.get("backend")),
         hardware=text(info.get("hardware") or info.get("device"), threads and f"({threads} threads)"),
         replicas=len(engines) or None,
-        max_num_seqs=whole(info, "max_num_seqs"),
-        max_num_batched_tokens=whole(info, "max_num_batched_tokens"),
+        max_num_seqs=whole_number(info, "max_num_seqs"),
+        max_num_batched_tokens=whole_number(info, "max_num_batched_tokens"),
         prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),
-        kv_cache_tokens=whole(cache, "kv_cache_size_tokens") or blocks or None,
+        kv_cache_tokens=cache_tokens_of(cache),
     )
 
 

@@ -15,8 +15,8 @@ from modelfleet.measure.bench.workload import Workload, fingerprint
 from modelfleet.measure.endpoint import OpenAiEndpoint, model_card
 from modelfleet.measure.errors import MeasureError
 from modelfleet.measure.limit import binding_limit
-from modelfleet.measure.readings import PRESSURE_COUNTERS, RUNNING
-from modelfleet.measure.sampler import Sampler
+from modelfleet.telemetry.metric_names import PRESSURE_COUNTERS, RUNNING
+from modelfleet.telemetry.sampler import Sampler
 
 _SCRAPE_SECONDS = 0.25
 

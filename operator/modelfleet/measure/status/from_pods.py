@@ -13,11 +13,11 @@ from modelfleet.api.names import COMPONENT_LABEL
 from modelfleet.kube.client import ApiError, Kube
 from modelfleet.kube.tunnel import Tunnel, tunnel_to
 from modelfleet.measure.cluster import DCGM_PORT, DCGM_SELECTORS, is_ready, ready_pods
-from modelfleet.measure.readings import Reading
-from modelfleet.measure.sampler import Sampler
 from modelfleet.measure.status.inventory import CHART, Inventory
 from modelfleet.measure.status.numbers import COUNTERS, Observed
 from modelfleet.runtimes.base import PORT
+from modelfleet.telemetry.readings import Reading
+from modelfleet.telemetry.sampler import Sampler
 
 _GATEWAY = f"{CHART},{COMPONENT_LABEL}=gateway"
 _GATEWAY_PORT = 9090

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +10,11 @@ from pydantic import Field
 
 from modelfleet.api.base import Record
 from modelfleet.decide.holdings import Holdings
-from modelfleet.measure import readings as names
+from modelfleet.measure.arithmetic import known_total, mean, ratio
 from modelfleet.measure.cluster import LiveService
-from modelfleet.measure.limit import LimitName, binding_limit
-from modelfleet.measure.readings import Reading, increase, mean, ratio
+from modelfleet.measure.limit import LimitName, binding_limit, prefix_hit_rate
+from modelfleet.telemetry import metric_names as names
+from modelfleet.telemetry.readings import Reading, increase
 
 _ENGINE_FIRST = "vllm:time_to_first_token_seconds_bucket"
 _ENGINE_LATER = ("vllm:inter_token_latency_seconds_bucket", "vllm:time_per_output_token_seconds_bucket")
@@ -79,8 +80,8 @@ class Numbers(Record):
 
 def numbers_of(service: LiveService, holdings: Holdings, seen: Observed) -> Numbers:
     status, engines = service.status, seen.engines
-    waiting = _total(mean(engine.summed(*names.WAITING)) for engine in engines)
-    held = _total(mean(gateway.summed(names.GATEWAY_HELD)) for gateway in seen.gateways)
+    waiting = known_total(mean(engine.summed(*names.WAITING)) for engine in engines)
+    held = known_total(mean(gateway.summed(names.GATEWAY_HELD)) for gateway in seen.gateways)
     most = status.plan.max_num_seqs if status.plan else None
     limit = binding_limit(engines, held=held or 0, max_num_seqs=most, on_cpu=service.on_cpu)
     busy = mean(
@@ -96,7 +97,7 @@ def numbers_of(service: LiveService, holdings: Holdings, seen: Observed) -> Numb
         gpus=holdings.gpus,
         kv_utilization=mean([value for engine in engines for value in engine.highest(*names.KV_USED)]),
         gpu_utilization=ratio(busy, 100),
-        queue_length=_total([waiting, held]) if is_queue_known or held else None,
+        queue_length=known_total([waiting, held]) if is_queue_known or held else None,
         cost_per_hour=holdings.cost_per_hour,
         binding_limit=limit.name if limit else None,
         binding_limit_evidence=limit.evidence if limit else None,
@@ -109,7 +110,12 @@ def quantile(share: float, readings: Sequence[Reading], *bucket_names: str) -> f
     """As Prometheus estimates it: evenly spread inside a bucket, and no higher than the last bound."""
     below: dict[float, float] = {}
     for series in (series for reading in readings for series in reading.first_of(*bucket_names)):
-        bound = float(series.labels.get("le", "inf"))
+        try:
+            bound = float(series.labels.get("le", "inf"))
+        except ValueError:
+            return None
+        if not bound >= 0:
+            return None
         below[bound] = below.get(bound, 0) + series.increase
     rank, last_bound, last_count = share * below.get(math.inf, 0), 0.0, 0.0
     for bound, count in sorted(below.items()) if rank else ():
@@ -145,7 +151,7 @@ def _from_counters(holdings: Holdings, seen: Observed) -> dict[str, Any]:
     return figures | {
         "ttft_p99_seconds": quantile(0.99, gateways, _FIRST) or quantile(0.99, engines, _ENGINE_FIRST),
         "tpot_p99_seconds": quantile(0.99, gateways, _LATER) or quantile(0.99, engines, *_ENGINE_LATER),
-        "prefix_hit_rate": names.prefix_hit_rate(engines),
+        "prefix_hit_rate": prefix_hit_rate(engines),
         "timeout_rate": ratio(timeouts, sum(outcomes.values())),
         "cost_per_request": ratio(cost, requests),
         "cost_per_million_tokens": ratio(cost, tokens / 1e6),
@@ -184,8 +190,3 @@ def _by(readings: Sequence[Reading], label: str, *counters: str) -> Counter[str]
 
 def _sum(readings: Sequence[Reading], counters: Sequence[str]) -> float:
     return sum(increase(readings, name) or 0 for name in counters)
-
-
-def _total(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None

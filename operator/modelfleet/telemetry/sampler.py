@@ -1,4 +1,4 @@
-"""Scrapes `/metrics` addresses for as long as something is being measured."""
+"""Scrapes metrics pages repeatedly while a command measures something."""
 
 import asyncio
 import time
@@ -7,17 +7,22 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from modelfleet.measure.readings import Reading, reading_of, wanted_lines
+from modelfleet.telemetry.exposition import wanted_lines
+from modelfleet.telemetry.fetch import fetch_text
+from modelfleet.telemetry.metric_names import GAUGES
+from modelfleet.telemetry.readings import Reading, reading_of
 
-_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_TIMEOUT_SECONDS = 10
 _LARGEST_BYTES = 32 * 2**20
 _MOST_SCRAPES = 600
 
 
 class Sampler:
+    """Keeps the gauges and the given counters. It parses them only afterwards, so as not to skew timings."""
+
     def __init__(self, session: aiohttp.ClientSession, urls: Sequence[str], counters: Sequence[str]) -> None:
         self._session = session
-        self._counters = counters
+        self._names = (*GAUGES, *counters)
         self._scrapes: dict[str, list[tuple[float, str]]] = {url: [] for url in urls}
 
     def reading(self, url: str) -> Reading | None:
@@ -25,7 +30,7 @@ class Sampler:
 
     @asynccontextmanager
     async def sampling(self, interval_seconds: float) -> AsyncIterator[None]:
-        """An address that gives nothing the first time is left alone."""
+        """Scrape before, during and after the block. An address that gives nothing at first is left alone."""
         await asyncio.gather(*map(self._scrape, self._scrapes))
         urls = [url for url, scrapes in self._scrapes.items() if scrapes]
         tasks = [asyncio.create_task(self._keep_scraping(url, interval_seconds)) for url in urls]
@@ -46,14 +51,6 @@ class Sampler:
                 interval_seconds *= 2
 
     async def _scrape(self, url: str) -> None:
-        body = bytearray()
-        try:
-            async with self._session.get(url, timeout=_TIMEOUT, allow_redirects=False) as response:
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if response.status != 200 or len(body) > _LARGEST_BYTES:
-                        return
-        except (aiohttp.ClientError, TimeoutError):
-            return
-        if lines := wanted_lines(body.decode(errors="replace"), self._counters):
+        page = await fetch_text(self._session, url, _TIMEOUT_SECONDS, _LARGEST_BYTES)
+        if lines := wanted_lines(page or "", self._names):
             self._scrapes[url].append((time.monotonic(), lines))
