@@ -23,8 +23,8 @@ class Service:
         await self.until_gauge("ready_replicas", 0)
         return [await self.add_replica() for _ in range(replicas)]
 
-    async def add_replica(self):
-        engine = await Engine(f"pod-{len(self.engines)}").start()
+    async def add_replica(self, revision="pod"):
+        engine = await Engine(f"{revision}-{len(self.engines)}").start()
         self.engines.append(engine)
         ready = await self.metric("ready_replicas")
         self.gateway.api.put_replica(self.namespace, "chat", engine.name, engine.port)

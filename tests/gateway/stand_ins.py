@@ -51,10 +51,10 @@ class ApiServer(LoopbackServer):
         status = {"observedGeneration": 1} | status
         self._put("inferenceservices", {"metadata": meta | {"generation": 1}, "spec": spec, "status": status})
 
-    def put_replica(self, namespace, service, pod, port, ready=True):
+    def put_replica(self, namespace, service, pod, port, **conditions):
         """A slice of its own, since each stand-in has its own port."""
         labels = {"kubernetes.io/service-name": service_name(service)}
-        endpoint = {"addresses": ["127.0.0.1"], "conditions": {"ready": ready}, "targetRef": {"name": pod}}
+        endpoint = {"addresses": ["127.0.0.1"], "conditions": conditions, "targetRef": {"name": pod}}
         self._put(
             "endpointslices",
             {
@@ -96,6 +96,25 @@ class ApiServer(LoopbackServer):
 
 def event(fields):
     return b"data: " + json.dumps(fields).encode() + b"\n\n"
+
+
+def failing_with(status):
+    async def script(request, body):
+        return web.json_response({"error": {"message": "no", "code": "engine_said"}}, status=status)
+
+    return script
+
+
+def streaming(*events):
+    async def script(request, body):
+        return web.Response(body=b"".join(map(event, events)), content_type="text/event-stream")
+
+    return script
+
+
+async def breaking_off(request, body):
+    request.transport.abort()
+    return web.Response()
 
 
 class Engine(LoopbackServer):

@@ -8,27 +8,11 @@ from aiohttp import web
 from yarl import URL
 
 from tests.gateway.harness import until
-from tests.gateway.stand_ins import event
+from tests.gateway.stand_ins import breaking_off, failing_with, streaming
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 VALUES = {"maxBodySize": "2Mi", "queue": {"size": 3}}
-
-
-def failing_with(status):
-    async def script(request, body):
-        return web.json_response({"error": {"message": "no", "code": "engine_said"}}, status=status)
-
-    return script
-
-
-async def breaking_off(request, body):
-    request.transport.abort()
-    return web.Response()
-
-
-async def failing_in_the_stream(request, body):
-    return web.Response(body=event({"error": {"message": "stopping"}}), content_type="text/event-stream")
 
 
 @pytest.mark.parametrize("route", ["chat/completions", "completions", "embeddings", "rerank", "responses"])
@@ -142,7 +126,8 @@ async def test_a_disconnect_reaches_the_engine(service, fields):
 
 
 @pytest.mark.parametrize(
-    "script", [*map(failing_with, (429, 500, 502, 503)), breaking_off, failing_in_the_stream]
+    "script",
+    [*map(failing_with, (429, 500, 502, 503)), breaking_off, streaming({"error": {"message": "stopping"}})],
 )
 async def test_a_failure_before_the_first_byte_is_retried_on_another_replica(service, script):
     engines = {engine.name: engine for engine in await service.create(2)}

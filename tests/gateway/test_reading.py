@@ -75,7 +75,7 @@ def test_a_stream_is_measured_and_passed_on_however_it_is_split(line_end, piece_
     passed = b"".join(meter.feed(stream[i : i + piece_bytes]) for i in range(0, len(stream), piece_bytes))
 
     assert passed + meter.finish() == b"".join([*shown, last]).replace(b"\n", line_end)
-    assert (usage, meter.token_events, meter.is_done, meter.has_failed) == (Usage(11, 5), 2, True, False)
+    assert (usage, meter.token_events, meter.is_done, meter.error) == (Usage(11, 5), 2, True, None)
 
 
 def test_the_responses_apis_first_token_is_its_first_delta():

@@ -3,12 +3,15 @@ import json
 import random
 from collections import Counter, deque
 
+import pytest
+
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.settings import GatewayQueue
 from modelfleet.gateway.calls import parse_call
 from modelfleet.gateway.directory import Endpoint, ServiceFacts
 from modelfleet.gateway.pool import Pool, Ticket
 from modelfleet.gateway.prefixes import PrefixMemory
+from modelfleet.gateway.routing import ReplicaLimits
 
 FOR_EVER = float("inf")
 
@@ -24,7 +27,7 @@ def chat(*turns, system="Be brief.", **fields):
 
 
 def pool_of(replicas, max_num_seqs=256):
-    facts = ServiceFacts(max_num_seqs=max_num_seqs)
+    facts = ServiceFacts(planned=ReplicaLimits(max_num_seqs))
     pool = Pool(ServiceKey("default", "m"), facts, GatewayQueue())
     pool.update(facts, [Endpoint(f"pod-{n}", "127.0.0.1", n) for n in range(replicas)])
     return pool
@@ -44,7 +47,7 @@ async def visit(pool, prompt):
     return name
 
 
-async def test_a_conversation_stays_with_its_prefix_though_others_are_less_loaded_and_the_fleet_grows():
+async def test_a_conversation_stays_with_its_prefix_though_others_are_less_loaded_and_the_service_grows():
     pool, turns = pool_of(3), ["Hi"]
     home = (await send(pool, chat(*turns))).replica
     pool.update(pool.facts, [Endpoint(f"pod-{n}", "127.0.0.1", n) for n in range(12)])
@@ -71,6 +74,39 @@ async def test_unrelated_requests_take_the_least_loaded():
     for seed in range(12):
         await send(pool, chat(text(seed, 1000)))
     assert [replica.in_flight for replica in pool.live] == [3] * 4
+
+
+@pytest.mark.parametrize("kind", ["unrelated", "one system prompt", "embeddings"])
+async def test_unlike_replicas_fill_in_proportion_to_their_places(kind):
+    pool = pool_of(0)
+    facts = ServiceFacts(revisions={"h100": ReplicaLimits(256), "l4": ReplicaLimits(21)})
+    pool.update(facts, [Endpoint(name, "127.0.0.1", 1) for name in ("h100-a", "l4-a")])
+    prompts = {
+        "unrelated": lambda seed: chat(text(seed, 1000)),
+        "one system prompt": lambda seed: chat(str(seed), system=text(-1, 2000)),
+        "embeddings": lambda seed: parse_call("embeddings", b'{"model": "m", "input": "Hi"}').prompt,
+    }
+
+    for seed in range(138):
+        await send(pool, prompts[kind](seed))
+    # Half of all places are taken. Counting requests alone would have filled the small replica.
+    assert all(replica.in_flight < 0.7 * replica.limits.max_num_seqs for replica in pool.live)
+
+    for seed in range(138, 277):
+        await send(pool, prompts[kind](seed))
+    assert [replica.in_flight for replica in pool.live] == [256, 21]
+    assert pool.would_hold()
+
+
+async def test_each_replica_is_thought_to_cache_what_its_own_revision_can():
+    pool, first = pool_of(0), chat(text(0, 4000))
+    facts = ServiceFacts(planned=ReplicaLimits(21, 1000), revisions={"old": ReplicaLimits(256, 10_000)})
+    pool.update(facts, [Endpoint("old-a", "127.0.0.1", 1)])
+
+    for prompt in (first, chat(text(1, 4000)), chat(text(2, 4000))):
+        await visit(pool, prompt)
+
+    assert pool.live[0].prefixes.matched_bytes(first) == first.size_bytes
 
 
 async def test_a_long_uncached_prompt_weighs_more_than_a_few_streams():

@@ -14,6 +14,7 @@ NAME_ANNOTATION = f"{GROUP}/service-name"
 """Holds the service's whole name, which may be too long for a label."""
 
 _MAX_LABEL = 63
+_MAX_GENERATED_PREFIX = 58
 
 
 def digest(value: object) -> str:
@@ -24,6 +25,15 @@ def child_name(service: str, suffix: str) -> str:
     """Return a DNS label made of the service's name, cut to fit, and a suffix that must make it unique."""
     stem = service.replace(".", "-")[: _MAX_LABEL - len(suffix) - 1].rstrip("-")
     return f"{stem}-{suffix}"
+
+
+def pod_name_prefix(deployment: str) -> str:
+    """Return what the name of each of a Deployment's pods starts with.
+
+    Kubernetes cuts the prefix to make room for five random characters. That leaves at least five of the
+    ten characters of a revision's digest.
+    """
+    return f"{deployment}-"[:_MAX_GENERATED_PREFIX]
 
 
 def label_value(service: str) -> str:

@@ -1,1 +1,1 @@
-"""The fleet's OpenAI endpoint: keys, routing, a queue, and what users feel."""
+"""Serves every model at one OpenAI endpoint, with API keys, routing, a queue and request metrics."""

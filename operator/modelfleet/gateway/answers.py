@@ -22,7 +22,7 @@ class Usage:
     output_tokens: int | None = None
 
     def read(self, data: bytes) -> None:
-        """A search, since parsing megabytes of embeddings would hold up every stream."""
+        """Find the token counts by a search, since parsing megabytes of JSON would delay every stream."""
         if (start := data.rfind(b'"usage"')) < 0:
             return
         if found := _PROMPT_TOKENS.search(data, start, start + _USAGE_BYTES):
@@ -32,11 +32,15 @@ class Usage:
 
 
 class EventMeter:
-    """For server-sent events. It passes on whole lines, and parses only the first and the notable ones."""
+    """Counts the tokens in a stream of server-sent events, and notices its usage, errors and end.
+
+    It passes on whole lines. After the first token it parses only those that may hold more than a token.
+    """
 
     def __init__(self, usage: Usage, *, hides_usage: bool) -> None:
         self.token_events = 0
-        self.has_failed = False
+        self.error: Json | None = None
+        """The stream's first error, if it has reported one."""
         self.is_done = False
         self._usage = usage
         self._hides_usage = hides_usage
@@ -44,7 +48,7 @@ class EventMeter:
         self._unfinished_line = b""
 
     def feed(self, data: bytes) -> bytes:
-        """Returns what the client is to get now."""
+        """Read the next bytes from the engine, and return those that the client is to get now."""
         if self._unfinished_line or not data.endswith(b"\n"):
             data = self._unfinished_line + data
             end = len(data) if len(data) > _LONGEST_LINE_BYTES else data.rfind(b"\n") + 1
@@ -62,11 +66,12 @@ class EventMeter:
         return b"".join(kept)
 
     def finish(self) -> bytes:
+        """Return the last line for the client, if the stream ended without a newline."""
         rest, self._unfinished_line = self._unfinished_line, b""
         return b"" if self._read(rest) else rest
 
     def _read(self, line: bytes) -> bool:
-        """Returns whether to hide the line."""
+        """Take note of one line, and return whether to hide it from the client."""
         if not line.startswith(b"data:"):
             return False
         if line[5:].strip() == b"[DONE]":
@@ -80,7 +85,9 @@ class EventMeter:
             return False
         self._usage.read(line)
         kind = str(event.get("type"))
-        self.has_failed |= bool(event.get("error")) or kind in ("error", "response.failed")
+        error = event.get("error")
+        if self.error is None and (error or kind in ("error", "response.failed")):
+            self.error = error if isinstance(error, dict) else {}
         self.is_done |= kind in ("response.completed", "response.incomplete")
         self.token_events += kind.endswith(".delta") or _has_output(event)
         return self._hides_usage and bool(event.get("usage")) and not event.get("choices")

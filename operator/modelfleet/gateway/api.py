@@ -1,4 +1,4 @@
-"""The public port: /<namespace>/v1/…"""
+"""Handles requests to the public port, under /NAMESPACE/v1/."""
 
 import asyncio
 import logging
@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 
 class GatewayApi:
     def __init__(
-        self, fleet: Pools, keyring: Keyring, upstream: Upstream, bodies: BodyBudget, metrics: GatewayMetrics
+        self, pools: Pools, keyring: Keyring, upstream: Upstream, bodies: BodyBudget, metrics: GatewayMetrics
     ) -> None:
         self.is_draining = False
-        self._fleet = fleet
+        self._pools = pools
         self._keyring = keyring
         self._upstream = upstream
         self._bodies = bodies
@@ -42,11 +42,12 @@ class GatewayApi:
         self._idle.set()
 
     async def drain(self) -> None:
-        """Returns when no request is open, held ones included."""
+        """Stop keeping connections alive, and return once no request is open, held ones included."""
         self.is_draining = True
         await self._idle.wait()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Answer one request. However it ends, it is logged and counted."""
         given_id = request.headers.get("X-Request-Id", "")
         request_id = given_id if _REQUEST_ID.fullmatch(given_id) else secrets.token_hex(16)
         record = RequestRecord(request_id, time.monotonic())
@@ -92,7 +93,7 @@ class GatewayApi:
             raise _forbidden(key, f"the namespace {namespace}")
         if request.method != (method := "GET" if route == "models" else "POST"):
             raise Refusal(405, "method_not_allowed", f"/v1/{route} takes {method}.")
-        if not self._fleet.is_known:
+        if not self._pools.is_known:
             raise Refusal(503, "starting", "The gateway has not yet read the cluster.", RequestOutcome.ERROR)
         if route != "models":
             return await self._proxy(request, namespace, route, key, record)
@@ -124,13 +125,13 @@ class GatewayApi:
         # The scope comes first, so that a key can't learn what exists outside it.
         if not key.allows(namespace, name):
             raise _forbidden(key, f"the model {name[:253]!r}")
-        if pool := self._fleet.pools.get(ServiceKey(namespace, name)):
+        if pool := self._pools.by_key.get(ServiceKey(namespace, name)):
             return pool
         raise no_such_model(namespace, name)
 
     def _models(self, namespace: str, key: Key) -> Json:
-        names = sorted(name for name in self._fleet.pools if name.namespace == namespace)
-        cards = [_model_card(self._fleet.pools[name]) for name in names if key.allows(*name)]
+        names = sorted(name for name in self._pools.by_key if name.namespace == namespace)
+        cards = [_model_card(self._pools.by_key[name]) for name in names if key.allows(*name)]
         return {"object": "list", "data": cards}
 
 

@@ -1,4 +1,4 @@
-"""Request bodies stay in memory until their answer begins, for retries. This bounds that memory."""
+"""Bounds the memory of request bodies, which are kept for retries until their answer begins."""
 
 import asyncio
 from collections.abc import Iterator
@@ -23,12 +23,14 @@ class BodyBudget:
 
     @contextmanager
     def accounting_for(self, request: web.BaseRequest) -> Iterator[None]:
+        """Release the request's share of the budget when the block ends, however it ends."""
         try:
             yield
         finally:
             self.release(request)
 
     async def read(self, request: web.BaseRequest) -> bytes:
+        """Read the body and charge it to the budget. Raises Refusal if it is too large or too slow."""
         self._check_size(request.content_length or 0)
         if request.version == HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -49,7 +51,10 @@ class BodyBudget:
         return b"".join(chunks)
 
     def check_room_to_hold(self, already_held: int) -> None:
-        """Long queues get half, so that a backlog leaves room for other services to wake and to answer."""
+        """Refuse to queue a request once bodies fill three quarters of the budget, or half for a long queue.
+
+        That way one backlog leaves room for other services to wake and to answer.
+        """
         quarters = 2 if already_held >= _SHORT_QUEUE else 3
         self._check_budget(self._budget_bytes * quarters // 4)
 

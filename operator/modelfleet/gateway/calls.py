@@ -1,4 +1,4 @@
-"""The routes that are proxied, and what the gateway reads from a request's body.
+"""Lists the proxied routes, and reads the model and the prompt from a request's body.
 
 Only `model` is checked here. The engine judges the rest, so any other field may hold anything.
 """
@@ -25,15 +25,18 @@ _MAX_ATTACHMENTS = 64
 
 @dataclass(slots=True)
 class Call:
+    """A client's request, with the body that the engine will get."""
+
     route: str
     model: str
     prompt: HashedPrompt
     body: bytes
     hides_usage: bool = False
-    """The gateway asked for the stream's token counts and the client did not, so it must not see them."""
+    """Whether only the gateway asked for the stream's token counts, so the client must not see them."""
 
 
 def parse_call(route: str, body: bytes) -> Call:
+    """Parse a body, and make a streamed completion ask for its token counts. Raises Refusal."""
     try:
         fields = from_json(body, cache_strings="keys")
     except ValueError as error:
@@ -85,7 +88,7 @@ def _content(content: Any) -> bytes:
 
 
 def _flatten(value: Any) -> bytes:
-    """About four bytes a token, whether it is given as text, as token ids or as a batch of either."""
+    """Turn text, token ids or a batch of either into bytes, at about four bytes a token."""
     if isinstance(value, str):
         return value.encode()
     if isinstance(value, list):

@@ -1,23 +1,44 @@
-"""The little that the gateway keeps of an InferenceService and of an EndpointSlice."""
+"""Reduces InferenceServices and EndpointSlices to the few facts that the gateway needs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from modelfleet.api.base import Json
+from modelfleet.api.names import pod_name_prefix
+from modelfleet.gateway.routing import ReplicaLimits
 
 
 @dataclass(frozen=True, slots=True)
 class ServiceFacts:
     created: int = 0
     state: str = "unknown"
-    # The defaults serve only while a service has pods and its status has no plan.
-    max_num_seqs: int = 256
-    kv_cache_tokens: int = 100_000
+    planned: ReplicaLimits = field(default_factory=ReplicaLimits)
+    """The limits in `status.plan`, which describes only the newest revision."""
+    revisions: Mapping[str, ReplicaLimits] = field(default_factory=dict)
+    """The limits of each revision in `status.revisions`, by its name."""
     max_model_len: int | None = None
+    """The longest context that every ready replica takes."""
     is_stopped: bool = False
-    """`spec.replicas` is 0, so a held request wakes nothing."""
+    """Whether `spec.replicas` is 0, so that a held request wakes nothing."""
     cannot_start: bool = False
-    """It has never been planned, and won't be until someone mends it."""
+    """Whether it has never been planned, and won't be until someone mends it."""
+
+    def revision_of(self, pod: str) -> tuple[str | None, ReplicaLimits]:
+        """Return the revision that a pod belongs to, and the pod's limits.
+
+        An EndpointSlice gives only the pod's name. If no listed revision matches it, the revision is None
+        and the limits are the plan's. If several match, it is None and the limits are the lowest of theirs.
+        """
+        matches = {name: own for name, own in self.revisions.items() if pod.startswith(pod_name_prefix(name))}
+        if not matches:
+            return None, self.planned
+        if len(matches) == 1:
+            return matches.popitem()
+        return None, ReplicaLimits(
+            min(limits.max_num_seqs for limits in matches.values()),
+            min(limits.kv_cache_tokens for limits in matches.values()),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +47,7 @@ class Endpoint:
     host: str
     port: int
     is_ready: bool = True
+    is_terminating: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,20 +58,32 @@ class Slice:
 
 
 def read_service(resource: Json) -> ServiceFacts:
-    meta, status, defaults = resource["metadata"], resource.get("status") or {}, ServiceFacts()
-    plan = status.get("plan") or {}
-    cache_tokens = (status.get("measured") or {}).get("kvCacheTokens") or plan.get("kvCacheTokens")
+    meta, status = resource["metadata"], resource.get("status") or {}
+    plan, revisions = status.get("plan") or {}, status.get("revisions") or []
     is_current = status.get("observedGeneration") == meta.get("generation")
     is_stalled = any((c["type"], c["status"]) == ("Stalled", "True") for c in status.get("conditions") or [])
     return ServiceFacts(
         created=int(datetime.fromisoformat(meta["creationTimestamp"]).timestamp()),
-        state=status.get("state") or defaults.state,
-        max_num_seqs=plan.get("maxNumSeqs") or defaults.max_num_seqs,
-        kv_cache_tokens=cache_tokens or defaults.kv_cache_tokens,
-        max_model_len=plan.get("maxModelLen"),
+        state=status.get("state") or "unknown",
+        planned=_read_limits(plan | (status.get("measured") or {})),
+        revisions={revision["name"]: _read_limits(revision) for revision in revisions},
+        max_model_len=_shortest_context(revisions) or plan.get("maxModelLen"),
         is_stopped=(resource.get("spec") or {}).get("replicas") == 0,
-        cannot_start=is_current and is_stalled and not plan,
+        cannot_start=is_current and is_stalled and not plan and not revisions,
     )
+
+
+def _read_limits(fields: Json) -> ReplicaLimits:
+    defaults = ReplicaLimits()
+    return ReplicaLimits(
+        fields.get("maxNumSeqs") or defaults.max_num_seqs,
+        fields.get("kvCacheTokens") or defaults.kv_cache_tokens,
+    )
+
+
+def _shortest_context(revisions: list[Json]) -> int | None:
+    lengths = [revision.get("maxModelLen") for revision in revisions if revision.get("readyReplicas")]
+    return min(filter(None, lengths), default=None)
 
 
 def read_slice(resource: Json) -> Slice:
@@ -57,13 +91,15 @@ def read_slice(resource: Json) -> Slice:
     port = next((p.get("port") for p in resource.get("ports") or [] if p.get("name") == "http"), None)
     if port is None or resource["addressType"] == "FQDN":
         return Slice(service, ())
-    endpoints = (
-        Endpoint(
-            name=(endpoint.get("targetRef") or {}).get("name") or endpoint["addresses"][0],
-            host=endpoint["addresses"][0],
-            port=port,
-            is_ready=(endpoint.get("conditions") or {}).get("ready") is not False,
-        )
-        for endpoint in resource.get("endpoints") or []
+    return Slice(service, tuple(_read_endpoint(found, port) for found in resource.get("endpoints") or []))
+
+
+def _read_endpoint(endpoint: Json, port: int) -> Endpoint:
+    host, conditions = endpoint["addresses"][0], endpoint.get("conditions") or {}
+    return Endpoint(
+        name=(endpoint.get("targetRef") or {}).get("name") or host,
+        host=host,
+        port=port,
+        is_ready=conditions.get("ready") is not False,
+        is_terminating=bool(conditions.get("terminating")),
     )
-    return Slice(service, tuple(endpoints))

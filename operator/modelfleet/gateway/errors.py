@@ -1,4 +1,4 @@
-"""How a request can end, and the gateway's own error replies."""
+"""Names the ways in which a request can end, and builds the gateway's own error replies."""
 
 import json
 from enum import StrEnum
@@ -19,6 +19,8 @@ class RequestOutcome(StrEnum):
 
 
 class Refusal(Exception):
+    """An error that the gateway itself answers with, in OpenAI's format."""
+
     def __init__(
         self, status: int, code: str, message: str, outcome: RequestOutcome = RequestOutcome.CLIENT_ERROR
     ) -> None:

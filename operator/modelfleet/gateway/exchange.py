@@ -1,4 +1,4 @@
-"""One request's way to a replica and back. It is retried until the client has been sent something."""
+"""Sends one request to a replica and relays the answer. It retries until the client has been sent a byte."""
 
 import asyncio
 import time
@@ -9,6 +9,7 @@ import aiohttp
 from aiohttp import web
 
 from modelfleet.gateway.answers import EventMeter
+from modelfleet.gateway.attempts import AttemptOutcome, outcome_of_error_event, outcome_of_status
 from modelfleet.gateway.calls import Call
 from modelfleet.gateway.errors import Refusal, RequestOutcome
 from modelfleet.gateway.pool import Pool, Ticket
@@ -16,7 +17,7 @@ from modelfleet.gateway.record import RequestRecord
 from modelfleet.gateway.routing import Replica
 from modelfleet.gateway.upstream import Upstream
 
-# A request that crashes engines must not go round the whole fleet.
+# A request that crashes engines must not go round all the replicas.
 _MAX_FAILURES = 3
 _LOGGED_RETRIES = 5
 _WHOLE_ANSWER_BYTES = 1 << 20
@@ -24,6 +25,8 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 class _Retry(Exception):
+    """An attempt failed before the client was sent anything, so the request can be sent again."""
+
     def __init__(self, cause: str, *, was_taken: bool) -> None:
         super().__init__(cause)
         self.was_taken = was_taken
@@ -50,12 +53,14 @@ class Exchange:
         self._ticket = Ticket(call.prompt, record.arrived_at, waiting_since=time.monotonic())
         self._failures = 0
         self._heard_at = 0.0
+        self._attempt_outcome = AttemptOutcome.UNCOUNTED
 
     async def run(self) -> None:
-        """Sends `response`, or raises a Refusal with nothing sent."""
+        """Send `response` to the client, or raise a Refusal with nothing sent."""
         record = self._record
         while True:
             replica = await self._wait_for_room()
+            self._attempt_outcome = AttemptOutcome.UNCOUNTED
             try:
                 return await self._attempt(replica)
             except _Retry as retry:
@@ -71,6 +76,7 @@ class Exchange:
                 record.retries += 1
                 record.replica = None
             finally:
+                self._upstream.count_attempt(self._pool, replica, self._attempt_outcome)
                 self._pool.release(self._ticket)
 
     async def _wait_for_room(self) -> Replica:
@@ -84,6 +90,7 @@ class Exchange:
         return replica
 
     async def _attempt(self, replica: Replica) -> None:
+        """Try the request on one replica, and deal with a connection that breaks or falls silent."""
         loop, silence_seconds = asyncio.get_running_loop(), self._upstream.silence_seconds
         deadline = asyncio.timeout(None)
         timer: asyncio.TimerHandle
@@ -99,18 +106,19 @@ class Exchange:
         timer = loop.call_later(silence_seconds, check_silence)
         try:
             async with deadline:
-                await self._ask(replica)
+                await self._send(replica)
         except (aiohttp.ClientError, OSError) as error:
             if deadline.expired():
-                message = f"Nothing moved for {silence_seconds:g} s, the chart's gateway.silenceTimeout."
+                message = f"The answer made no progress for {silence_seconds:g} s (gateway.silenceTimeout)."
                 failure = Refusal(504, "timeout", message, RequestOutcome.TIMEOUT)
             elif self._client_has_left():
                 return
             else:
                 self._upstream.suspect(self._pool, replica)
+                never_reached = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+                if was_taken := not isinstance(error, never_reached):
+                    self._attempt_outcome = AttemptOutcome.FAILED
                 if not self.response.prepared:
-                    never_reached = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-                    was_taken = not isinstance(error, never_reached)
                     raise _Retry("broke off" if was_taken else "unreachable", was_taken=was_taken) from None
                 failure = Refusal(
                     502, "answer_cut", "The replica stopped in mid-answer.", RequestOutcome.ERROR
@@ -121,7 +129,7 @@ class Exchange:
         finally:
             timer.cancel()
 
-    async def _ask(self, replica: Replica) -> None:
+    async def _send(self, replica: Replica) -> None:
         given = self._request.headers
         headers = {name: given[name] for name in _TRACE_HEADERS if given.get(name, "\0").isprintable()}
         headers["X-Request-Id"] = self._record.request_id
@@ -131,6 +139,7 @@ class Exchange:
                 self._pool.mark_refused(replica)
                 raise _Retry(f"status {answer.status}", was_taken=False)
             if answer.status in (500, 502, 504) and self._may_try_another(replica):
+                self._attempt_outcome = AttemptOutcome.FAILED
                 raise _Retry(f"status {answer.status}", was_taken=True)
             if answer.status == 200 and answer.content_type == "text/event-stream":
                 await self._relay_events(replica, answer)
@@ -154,7 +163,7 @@ class Exchange:
                     continue
                 # An engine sends its headers before it queues a request, so ours wait for the first event.
                 if not response.prepared:
-                    if meter.has_failed and not meter.token_events and self._may_try_another(replica):
+                    if meter.error is not None and not meter.token_events and self._may_try_another(replica):
                         raise _Retry("error event", was_taken=True)
                     response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
                     await self._begin(answer)
@@ -162,20 +171,31 @@ class Exchange:
             rest = meter.finish()
             if not response.prepared:
                 if not rest:
+                    self._attempt_outcome = AttemptOutcome.FAILED
                     raise _Retry("empty answer", was_taken=True)
                 await self._begin(answer)
             meter.is_done = True
             await response.write_eof(rest)
         finally:
-            if response.prepared:
-                # Clients often hang up at [DONE], without waiting for the connection's own ending.
-                if meter.has_failed or meter.is_done:
-                    record.outcome = RequestOutcome.ERROR if meter.has_failed else RequestOutcome.OK
-                if record.usage.output_tokens is None and meter.token_events:
-                    record.usage.prompt_tokens = self._call.prompt.tokens
-                    record.usage.output_tokens = meter.token_events
+            self._note_end_of_stream(meter)
+
+    def _note_end_of_stream(self, meter: EventMeter) -> None:
+        """Record how a stream ended, going by its events, since clients often hang up at [DONE]."""
+        record = self._record
+        if meter.error is not None:
+            self._attempt_outcome = outcome_of_error_event(meter.error)
+        elif meter.is_done:
+            self._attempt_outcome = AttemptOutcome.SUCCEEDED
+        if not self.response.prepared:
+            return
+        if meter.error is not None or meter.is_done:
+            record.outcome = RequestOutcome.OK if meter.error is None else RequestOutcome.ERROR
+        if record.usage.output_tokens is None and meter.token_events:
+            record.usage.prompt_tokens = self._call.prompt.tokens
+            record.usage.output_tokens = meter.token_events
 
     async def _relay_whole(self, answer: aiohttp.ClientResponse) -> None:
+        """Relay an answer that is not a stream. Its first MiB is read first, so a cut can be retried."""
         data, usage = bytearray(), self._record.usage
         while len(data) < _WHOLE_ANSWER_BYTES and (chunk := await answer.content.readany()):
             self._heard_at = time.monotonic()
@@ -192,9 +212,11 @@ class Exchange:
         usage.read(tail + chunk)
         outcomes = {2: RequestOutcome.OK, 4: RequestOutcome.CLIENT_ERROR}
         self._record.outcome = outcomes.get(answer.status // 100, RequestOutcome.ERROR)
+        self._attempt_outcome = outcome_of_status(answer.status)
         await self.response.write_eof(chunk)
 
     async def _begin(self, answer: aiohttp.ClientResponse) -> None:
+        """Send the headers. The request can no longer be retried, so its body is freed."""
         self._record.status = answer.status
         self.response.set_status(answer.status)
         self.response.headers["Content-Type"] = answer.headers.get("Content-Type", "application/json")
@@ -203,7 +225,10 @@ class Exchange:
         await self.response.prepare(self._request)
 
     async def _cut_short(self, failure: Refusal) -> None:
-        """Says why where the format allows. The HTTP message stays unfinished, so every client can tell."""
+        """End an answer that has begun, with an error event if it is a stream.
+
+        The HTTP message stays unfinished, so that every client can tell.
+        """
         self._record.outcome, self._record.error_code = failure.outcome, failure.code
         if self.response.content_type == "text/event-stream":
             with suppress(OSError):
@@ -214,7 +239,7 @@ class Exchange:
             transport.abort() if transport.get_write_buffer_size() else transport.close()
 
     def _may_try_another(self, replica: Replica) -> bool:
-        """If not, the engine's own error is the most useful answer."""
+        """Whether a try and an untried replica are left. If not, the client gets the engine's own error."""
         tried = self._ticket.failed_on | {replica}
         return self._failures + 1 < _MAX_FAILURES and not tried.issuperset(self._pool.live)
 

@@ -1,4 +1,4 @@
-"""API keys, from the files of a mounted Secret: one entry a key, under the key's name."""
+"""Reads API keys from a mounted Secret. Each file holds one key, and its name is the key's name."""
 
 import asyncio
 import logging
@@ -34,19 +34,19 @@ ANYONE = Key("", frozenset("*"))
 
 
 def parse_keys(entries: Mapping[str, bytes]) -> tuple[dict[bytes, Key], list[str]]:
-    """Keys by their digest, and what is wrong with the entries that were left out. That quotes no entry."""
+    """Return the keys by their digest, and a message for each entry left out. No message quotes an entry."""
     keys: dict[bytes, Key] = {}
-    faults = []
+    problems = []
     for name, text in sorted(entries.items()):
         try:
             secret, scopes = _parse_entry(text)
         except ValueError as error:
-            faults.append(f"The key {name} is ignored: {error}.")
+            problems.append(f"The key {name} is ignored: {error}.")
             continue
         first = keys.setdefault(_digest(secret), Key(name, scopes))
         if first.name != name:
-            faults.append(f"The key {name} is ignored: it has the same value as {first.name}.")
-    return keys, faults
+            problems.append(f"The key {name} is ignored: it has the same value as {first.name}.")
+    return keys, problems
 
 
 def _parse_entry(text: bytes) -> tuple[str, frozenset[str]]:
@@ -66,12 +66,12 @@ def _parse_entry(text: bytes) -> tuple[str, frozenset[str]]:
 
 
 def _digest(secret: str) -> bytes:
-    """Looking up a digest takes a time that tells nothing about the key."""
+    """Hash a key, so that the time taken to look it up tells nothing about it."""
     return sha256(secret.encode(errors="surrogateescape")).digest()
 
 
 class Keyring:
-    """With no folder anyone may call. With a folder that is empty or missing, no one may."""
+    """Holds a folder's keys. With no folder anyone may call, and with an empty or missing one no one may."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -79,6 +79,7 @@ class Keyring:
         self._keys: dict[bytes, Key] = {}
 
     def identify(self, authorization: str) -> Key:
+        """Return the key that an Authorization header carries, or raise a Refusal."""
         if self._folder is None:
             return ANYONE
         scheme, _, secret = authorization.partition(" ")
@@ -96,9 +97,9 @@ class Keyring:
         if self._folder is None or (entries := _read_entries(self._folder)) == self._entries:
             return
         self._entries = entries
-        self._keys, faults = parse_keys(entries)
-        for fault in faults:
-            log.warning("%s", fault)
+        self._keys, problems = parse_keys(entries)
+        for problem in problems:
+            log.warning("%s", problem)
         if self._keys:
             log.info("Loaded %d API keys", len(self._keys))
         else:

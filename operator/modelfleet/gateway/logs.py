@@ -1,4 +1,4 @@
-"""The log: one JSON object a line."""
+"""Formats the gateway's log as one JSON object a line."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ class JsonLines(logging.Formatter):
             **getattr(record, "fields", {}),
         }
         if record.exc_info and record.exc_info[0]:
-            # Not the exception's text: a parser's quotes its input, which may be a key or a prompt.
+            # The exception's text is left out, since a parser's may quote a key or a prompt.
             line["exception"] = record.exc_info[0].__name__
             line["traceback"] = "".join(traceback.format_tb(record.exc_info[2]))
         return json.dumps(line)

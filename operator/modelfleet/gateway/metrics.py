@@ -1,4 +1,4 @@
-"""What users feel, by service and by key name."""
+"""Exports request counts and latencies as clients see them, by service and by key name."""
 
 from collections.abc import Callable, Iterator
 
@@ -18,8 +18,8 @@ _GAPS = (0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2,
 
 
 class GatewayMetrics(Collector):
-    def __init__(self, fleet: Pools, is_in_sync: Callable[[], bool]) -> None:
-        self._fleet = fleet
+    def __init__(self, pools: Pools, is_in_sync: Callable[[], bool]) -> None:
+        self._pools = pools
         self._is_in_sync = is_in_sync
         self._families: list[Counter | Histogram] = []
         self._callers: set[tuple[str, str, str]] = set()
@@ -30,15 +30,21 @@ class GatewayMetrics(Collector):
         self._retries = self._counter("retries", "Times that a request was sent again.")
         self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of answered requests.")
         self._output_tokens = self._counter("output_tokens", "Tokens generated.")
-        self._first_token = self._seconds("time_to_first_token", "From arrival, for streams.", _WAITS)
-        self._per_token = self._seconds("time_per_output_token", "A stream's mean after its first.", _GAPS)
+        self._first_token = self._seconds(
+            "time_to_first_token", "Time from a streamed request's arrival to its first token.", _WAITS
+        )
+        self._per_token = self._seconds(
+            "time_per_output_token", "Each stream's mean time between tokens.", _GAPS
+        )
         self._queue = self._seconds("queue", "Time held at the gateway.", _WAITS)
-        self._duration = self._seconds("request_duration", "From arrival to the end of an answer.", _WAITS)
-        fleet.on_removal = self._forget
+        self._duration = self._seconds(
+            "request_duration", "Time from arrival to a successful answer's end.", _WAITS
+        )
+        pools.on_removal = self._forget
 
     def add(self, record: RequestRecord) -> None:
         # Only names that exist become labels, so callers can't add series.
-        namespace, name = record.service if record.service in self._fleet.pools else ("", "")
+        namespace, name = record.service if record.service in self._pools.by_key else ("", "")
         labels = (namespace, name, record.key_name)
         if labels not in self._callers:
             self._callers.add(labels)
@@ -72,15 +78,16 @@ class GatewayMetrics(Collector):
                 ("ready_replicas", "Replicas that are ready and that this pod can reach."),
             )
         )
-        for key, pool in list(self._fleet.pools.items()):  # A scrape has its own thread.
+        for key, pool in list(self._pools.by_key.items()):  # A scrape has its own thread.
             held.add_metric(key, len(pool.held))
             in_flight.add_metric(key, pool.in_flight)
             ready.add_metric(key, len(pool.live))
         yield from (held, in_flight, ready)
-        text = "0 while the API server can't be followed."
+        text = "1 while this pod follows the API server, and 0 while it can't."
         yield GaugeMetricFamily(f"{_PREFIX}cluster_in_sync", text, self._is_in_sync())
 
     def _forget(self, service: ServiceKey) -> None:
+        """Remove a deleted service's series."""
         self._callers = {labels for labels in self._callers if labels[:2] != service}
         for family in self._families:
             family.remove_by_labels(dict(zip(_SERVICE, service, strict=True)))

@@ -1,4 +1,4 @@
-"""One service's replicas, and the requests that wait for room on them."""
+"""Tracks one service's replicas, and queues the requests that wait for room on them."""
 
 import asyncio
 import math
@@ -11,6 +11,7 @@ from zlib import crc32
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.settings import GatewayQueue
 from modelfleet.api.units import duration_seconds
+from modelfleet.gateway.attempts import AttemptCounter
 from modelfleet.gateway.directory import Endpoint, ServiceFacts
 from modelfleet.gateway.errors import Refusal, RequestOutcome, no_such_model
 from modelfleet.gateway.prefixes import HashedPrompt
@@ -18,19 +19,21 @@ from modelfleet.gateway.routing import Replica, choose, uncached_tokens
 
 _TICK_SECONDS = 0.1
 _LOOK_AHEAD = 8
-"""How far into the queue a freed replica looks for a prompt that it holds, and how often the head yields."""
+"""How far into the queue a freed replica looks for a prompt it has cached, and how often the head yields."""
 
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    """One request's place, which it keeps through its retries."""
+    """One request's place in the queue or on a replica. The request keeps its ticket through retries."""
 
     prompt: HashedPrompt
     arrived_at: float
     waiting_since: float
     failed_on: set[Replica] = field(default_factory=set)
     was_admitted: bool = False
+    """Whether it has had a place before, in which case a full queue does not turn it away."""
     times_passed: int = 0
+    """How often a later request went first while this one was at the head of the queue."""
     replica: Replica | None = None
     uncached_tokens: int = 0
     turn: asyncio.Future[Refusal | None] | None = None
@@ -45,6 +48,7 @@ class Pool:
         self.in_flight = 0
         self.requests_total = 0
         self.prompt_tokens_total = 0
+        self.attempts = AttemptCounter()
         self._queue_size = queue.size
         self._timeout_seconds = duration_seconds(queue.timeout)
         self._wake_timeout_seconds = duration_seconds(queue.wake_timeout)
@@ -55,27 +59,33 @@ class Pool:
 
     @property
     def live(self) -> Sequence[Replica]:
+        """The replicas that are ready and reachable."""
         return self._live
 
     def update(self, facts: ServiceFacts, endpoints: Sequence[Endpoint]) -> None:
+        """Take in the cluster's latest state. A replica that stays keeps its load and its prefixes."""
         before, self.replicas, self.facts = self.replicas, {}, facts
         for replica in before.values():
-            replica.is_ready = False
+            replica.is_ready, replica.is_leaving = False, True
         for endpoint in endpoints:
             identity = (endpoint.name, endpoint.host, endpoint.port)
             replica = before.get(identity) or Replica(
-                *identity, seed=crc32(endpoint.name.encode()), is_ready=False
+                *identity, seed=crc32(endpoint.name.encode()), is_ready=False, is_leaving=True
             )
+            # A pod may be in two slices for a moment, and the one that says it serves wins.
             replica.is_ready |= endpoint.is_ready
+            replica.is_leaving &= endpoint.is_terminating
+            replica.revision, replica.limits = facts.revision_of(endpoint.name)
             before[identity] = self.replicas[identity] = replica
-        self._recount()
+        self.attempts.set_listed(facts.revisions, time.monotonic())
+        self._refresh_live()
 
     def set_reachable(self, replica: Replica, is_reachable: bool) -> None:
         replica.is_reachable = is_reachable
-        self._recount()
+        self._refresh_live()
 
     def close(self) -> None:
-        """The service is gone. Requests at its replicas go on."""
+        """Refuse the held requests of a deleted service. Those already at a replica go on."""
         self._is_closed = True
         self.update(self.facts, [])
         self._expire()
@@ -84,7 +94,7 @@ class Pool:
         return bool(self.held) or not self._with_room()
 
     async def acquire(self, ticket: Ticket) -> Replica:
-        """Waits for room, which the ticket then has until `release`."""
+        """Wait for room on a replica, which the ticket keeps until `release`. Raises Refusal on giving up."""
         if refusal := self._reason_to_give_up(ticket, time.monotonic()):
             raise refusal
         if not self.held and (candidates := self._with_room()):
@@ -112,12 +122,13 @@ class Pool:
         return ticket.replica
 
     def mark_begun(self, ticket: Ticket) -> None:
+        """Note that the answer has begun, so that its prompt no longer adds to the replica's load."""
         if ticket.replica:
             ticket.replica.uncached_tokens -= ticket.uncached_tokens
         ticket.uncached_tokens = 0
 
     def mark_refused(self, replica: Replica) -> None:
-        """Call before releasing the ticket that it refused."""
+        """Note that the engine refused a request. Call this before releasing that request's ticket."""
         replica.refused_at = time.monotonic()
         replica.in_flight_when_refused = replica.in_flight - 1
 
@@ -130,7 +141,7 @@ class Pool:
         self.in_flight -= 1
         self._dispatch()
 
-    def _recount(self) -> None:
+    def _refresh_live(self) -> None:
         if not self._live:
             self._live_since = time.monotonic()
         self._live = [replica for replica in self.replicas.values() if replica.is_live]
@@ -138,13 +149,13 @@ class Pool:
 
     def _with_room(self) -> list[Replica]:
         now = time.monotonic()
-        return [replica for replica in self._live if replica.has_room(self.facts.max_num_seqs, now)]
+        return [replica for replica in self._live if replica.has_room(now)]
 
     def _assign(self, ticket: Ticket, candidates: list[Replica]) -> Replica:
         untried = [replica for replica in candidates if replica not in ticket.failed_on]
         replica = ticket.replica = choose(ticket.prompt, untried or candidates)
         ticket.uncached_tokens = uncached_tokens(ticket.prompt, replica)
-        replica.prefixes.remember(ticket.prompt, self.facts.kv_cache_tokens)
+        replica.prefixes.remember(ticket.prompt, replica.limits.kv_cache_tokens)
         replica.uncached_tokens += ticket.uncached_tokens
         replica.in_flight += 1
         self.in_flight += 1
@@ -160,7 +171,11 @@ class Pool:
             self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     def _next_for(self, candidates: list[Replica]) -> int:
-        """A full fleet frees one place at a time, and strict order would scatter every conversation."""
+        """Return the index of the held request that goes next, which is normally the first.
+
+        A full service frees one place at a time, and strict order would scatter every conversation. So a
+        replica that alone has room may take a later request whose prompt it has cached.
+        """
         head = self.held[0]
         if len(candidates) > 1 or len(self._live) == 1 or head.times_passed >= _LOOK_AHEAD:
             return 0

@@ -1,5 +1,6 @@
-"""Every service's pool, kept in step with what the cluster last said."""
+"""Keeps a pool for every service, in step with the cluster's last known state."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -13,7 +14,7 @@ from modelfleet.gateway.pool import Pool
 
 class Pools:
     def __init__(self, queue: GatewayQueue) -> None:
-        self.pools: dict[ServiceKey, Pool] = {}
+        self.by_key: dict[ServiceKey, Pool] = {}
         self.on_removal: Callable[[ServiceKey], None] = lambda key: None
         self._queue = queue
         self._services: Mapping[ServiceKey, ServiceFacts] | None = None
@@ -33,19 +34,10 @@ class Pools:
         self._update()
 
     def load(self) -> Json:
-        """What the operator polls."""
-        services = {
-            str(key): {
-                "held": len(pool.held),
-                "heldTokens": sum(ticket.prompt.tokens for ticket in pool.held),
-                "inFlight": pool.in_flight,
-                "requestsTotal": pool.requests_total,
-                "promptTokensTotal": pool.prompt_tokens_total,
-            }
-            for key, pool in self.pools.items()
-            if pool.requests_total
+        """Return the answer to `/load`, which the operator polls. It lists services that had a request."""
+        return {
+            "services": {str(key): _load_of(pool) for key, pool in self.by_key.items() if pool.requests_total}
         }
-        return {"services": services}
 
     def _update(self) -> None:
         if self._services is None or self._slices is None:
@@ -53,10 +45,23 @@ class Pools:
         endpoints: defaultdict[tuple[str, str], list[Endpoint]] = defaultdict(list)
         for key, found in self._slices.items():
             endpoints[key.namespace, found.service] += found.endpoints
-        for key in self.pools.keys() - self._services.keys():
-            self.pools.pop(key).close()
+        for key in self.by_key.keys() - self._services.keys():
+            self.by_key.pop(key).close()
             self.on_removal(key)
         for key, facts in self._services.items():
-            if key not in self.pools:
-                self.pools[key] = Pool(key, facts, self._queue)
-            self.pools[key].update(facts, endpoints[key.namespace, service_name(key.name)])
+            if key not in self.by_key:
+                self.by_key[key] = Pool(key, facts, self._queue)
+            self.by_key[key].update(facts, endpoints[key.namespace, service_name(key.name)])
+
+
+def _load_of(pool: Pool) -> Json:
+    load: Json = {
+        "held": len(pool.held),
+        "heldTokens": sum(ticket.prompt.tokens for ticket in pool.held),
+        "inFlight": pool.in_flight,
+        "requestsTotal": pool.requests_total,
+        "promptTokensTotal": pool.prompt_tokens_total,
+    }
+    if revisions := pool.attempts.to_json(time.monotonic()):
+        load["revisions"] = revisions
+    return load

@@ -1,4 +1,4 @@
-"""Prompts as chains of hashed blocks, and which of them a replica probably still has in its cache."""
+"""Hashes prompts into chains of blocks, and estimates which blocks a replica still has in its cache."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -19,10 +19,10 @@ class HashedPrompt:
     """Each hash covers the prompt from its start, so equal hashes mean equal prefixes."""
     block_ends: Sequence[int] = ()
     opening_bytes: int = 0
-    """Up to the end of the first question: what all turns of a conversation share."""
+    """The size of the opening, which all turns of a conversation share. It ends with the first question."""
     opening_hash: int = 0
     start_hash: int = 0
-    """Of the first block, or of the opening where that block is short."""
+    """The hash of the first block, or of the opening if that block is short."""
 
     @property
     def tokens(self) -> int:
@@ -30,7 +30,10 @@ class HashedPrompt:
 
 
 def chain(parts: Sequence[bytes], opening_parts: int, salt: bytes = b"") -> HashedPrompt:
-    """A block never spans two parts, so a conversation's next turn begins with all of this turn's blocks."""
+    """Hash a prompt's parts, such as its messages, into a chain of blocks.
+
+    A block never spans two parts, so a conversation's next turn begins with all of this turn's blocks.
+    """
     blocks: list[int] = []
     ends: list[int] = []
     offset, digest = 0, hash(salt)
@@ -53,19 +56,20 @@ def chain(parts: Sequence[bytes], opening_parts: int, salt: bytes = b"") -> Hash
 
 
 class PrefixMemory:
-    """What was sent to one replica. Like the engine, it forgets the least recently used first."""
+    """Remembers the blocks sent to one replica. Like the engine, it forgets the least recently used first."""
 
     def __init__(self) -> None:
         self._sizes: OrderedDict[int, int] = OrderedDict()
         self._bytes = 0
 
     def matched_bytes(self, prompt: HashedPrompt) -> int:
+        """Return the length of the prompt's longest remembered prefix."""
         known = bisect_left(prompt.blocks, True, key=lambda block: block not in self._sizes)
         return prompt.block_ends[known - 1] if known else 0
 
     def remember(self, prompt: HashedPrompt, cache_tokens: int) -> None:
         sizes, ends = self._sizes, prompt.block_ends
-        # From the end, so that a prefix outlives what follows it. `matched_bytes` relies on that.
+        # Go from the end, so that a prefix outlives what follows it. `matched_bytes` relies on that.
         for index in reversed(range(len(ends))):
             block = prompt.blocks[index]
             if block in sizes:

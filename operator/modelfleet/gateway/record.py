@@ -1,4 +1,4 @@
-"""What is known of one request. It becomes a log line and metrics, and never holds a prompt or a key."""
+"""Collects the facts of one request for its log line and metrics. It never holds a prompt or a key."""
 
 from dataclasses import dataclass, field
 

@@ -34,12 +34,13 @@ log = logging.getLogger(__name__)
 
 
 class CannotStart(Exception):
-    pass
+    """The gateway cannot log in or listen. The message is for the user."""
 
 
 async def run_gateway(
     values: Settings, keys: Path | None, host: str | None, port: int, admin_port: int
 ) -> None:
+    """Serve until SIGTERM or SIGINT, and then drain. A second signal ends the drain at once."""
     _tune_process()
     settings = values.gateway
     stopping, hurrying = asyncio.Event(), asyncio.Event()
@@ -52,19 +53,19 @@ async def run_gateway(
             kube = await stack.enter_async_context(connect(user_agent="modelfleet-gateway"))
         except LoginError as error:
             raise CannotStart(str(error)) from error
-        fleet, keyring = Pools(settings.queue), Keyring(keys)
+        pools, keyring = Pools(settings.queue), Keyring(keys)
         keyring.reload()
         namespaces = values.namespaces
-        services = Informer(kube, kinds.INFERENCE_SERVICES, namespaces, read_service, fleet.set_services)
+        services = Informer(kube, kinds.INFERENCE_SERVICES, namespaces, read_service, pools.set_services)
         # An EndpointSlice carries its Service's labels.
         slices = Informer(
-            kube, kinds.ENDPOINT_SLICES, namespaces, read_slice, fleet.set_slices, labelSelector=SERVICE_LABEL
+            kube, kinds.ENDPOINT_SLICES, namespaces, read_slice, pools.set_slices, labelSelector=SERVICE_LABEL
         )
-        metrics = GatewayMetrics(fleet, lambda: services.is_in_sync and slices.is_in_sync)
+        metrics = GatewayMetrics(pools, lambda: services.is_in_sync and slices.is_in_sync)
         upstream = Upstream(duration_seconds(settings.silence_timeout))
         stack.push_async_callback(upstream.close)
-        api = GatewayApi(fleet, keyring, upstream, BodyBudget(memory_bytes(settings.max_body_size)), metrics)
-        admin = web.AppRunner(admin_application(api, fleet, metrics), access_log=None, shutdown_timeout=1)
+        api = GatewayApi(pools, keyring, upstream, BodyBudget(memory_bytes(settings.max_body_size)), metrics)
+        admin = web.AppRunner(admin_application(api, pools, metrics), access_log=None, shutdown_timeout=1)
         await stack.enter_async_context(_listening(admin, host, admin_port))
         public = await stack.enter_async_context(_listening(public_runner(api), host, port))
         log.info("Serving", extra={"fields": {"port": public.port, "adminPort": admin.addresses[0][1]}})
@@ -86,17 +87,17 @@ def public_runner(api: GatewayApi) -> web.ServerRunner:
     return web.ServerRunner(server, shutdown_timeout=_LAST_WRITES_SECONDS)
 
 
-def admin_application(api: GatewayApi, fleet: Pools, metrics: GatewayMetrics) -> web.Application:
+def admin_application(api: GatewayApi, pools: Pools, metrics: GatewayMetrics) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def readiness(_: web.Request) -> web.Response:
-        if api.is_draining or not fleet.is_known:
+        if api.is_draining or not pools.is_known:
             return web.Response(status=503, text="draining\n" if api.is_draining else "reading the cluster\n")
         return web.Response(text="ok\n")
 
     async def load(_: web.Request) -> web.Response:
-        return web.json_response(fleet.load())
+        return web.json_response(pools.load())
 
     async def scrape(_: web.Request) -> web.Response:
         # With many keys this takes long enough for streams to feel it.
