@@ -834,6 +834,9 @@ spec:
                       description: 'The tokens that one replica''s KV cache holds: measured if the engine reports
                         it, or else planned.'
                       type: integer
+                    maxModelLen:
+                      type: integer
+                      description: The most tokens that one request's prompt and answer may have together.
                     replicas:
                       description: The revision's pods.
                       type: integer

@@ -62,6 +62,8 @@ class RevisionStatus(Record):
     """The most requests that one replica runs at once."""
     kv_cache_tokens: int
     """The tokens that one replica's KV cache holds: measured if the engine reports it, or else planned."""
+    max_model_len: int | None = None
+    """The most tokens that one request's prompt and answer may have together."""
     replicas: int
     """The revision's pods."""
     ready_replicas: int
