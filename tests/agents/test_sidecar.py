@@ -32,19 +32,19 @@ class StandIn:
 
 
 @contextmanager
-def attending(engine, drain_seconds=60):
-    with Sidecar(("127.0.0.1", 0), engine, 0, drain_seconds) as attendant, ThreadPoolExecutor() as threads:
-        threading.Thread(target=attendant.serve_forever, args=(0.01,)).start()
+def running_sidecar(engine, drain_seconds=60):
+    with Sidecar(("127.0.0.1", 0), engine, 0, drain_seconds) as sidecar, ThreadPoolExecutor() as threads:
+        threading.Thread(target=sidecar.serve_forever, args=(0.01,)).start()
 
         def get(path):
-            connection = HTTPConnection(*attendant.server_address, timeout=90)
+            connection = HTTPConnection(*sidecar.server_address, timeout=90)
             connection.request("GET", path)
             return connection.getresponse().status
 
         try:
-            yield attendant, lambda path: threads.submit(get, path), threads
+            yield sidecar, lambda path: threads.submit(get, path), threads
         finally:
-            attendant.shutdown()
+            sidecar.shutdown()
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def _quick(monkeypatch):
 
 def test_sigterm_is_held_back_while_a_request_runs_or_the_engine_is_too_busy_to_say():
     engine = StandIn(requests=1)
-    with attending(engine) as (_, get, _):
+    with running_sidecar(engine) as (_, get, _):
         drain = get("/drain")
         assert wait([drain], 0.1).not_done
         engine.fault, engine.requests = TimeoutError(), 0
@@ -68,15 +68,15 @@ def test_sigterm_is_held_back_while_a_request_runs_or_the_engine_is_too_busy_to_
 def test_a_drain_ends_with_the_engine_or_at_its_deadline(fault, drain_seconds):
     engine = StandIn(requests=1)
     engine.fault = fault
-    with attending(engine, drain_seconds) as (_, get, _):
+    with running_sidecar(engine, drain_seconds) as (_, get, _):
         assert get("/drain").result() == 200
 
 
 def test_the_model_is_loaded_again_after_a_restart_and_a_refusal_ends_the_sidecar():
     engine = StandIn(loaded=False)
-    with attending(engine) as (attendant, get, threads):
+    with running_sidecar(engine) as (sidecar, get, threads):
         assert get("/ready").result() == 503
-        keeping = threads.submit(attendant.keep_loaded)
+        keeping = threads.submit(sidecar.keep_loaded)
         for _ in range(2):
             wait_for("the model", lambda: get("/ready").result() == 200, 60, 0.01)
             engine.loaded = False

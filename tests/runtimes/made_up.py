@@ -6,7 +6,7 @@ from modelfleet.sizing.profiles import EngineProfile, ModelSetup
 
 
 class _AcmeProfile(EngineProfile):
-    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
+    def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
         return 7 * GIB
 
 

@@ -19,7 +19,11 @@ _PROGRESS_SECONDS = 10
 
 
 def download(repo: str, revision: str, gguf: str | None, store: Store) -> None:
-    """`gguf` is a file's name, or a quantisation for which a link named `QUANT.gguf` is left."""
+    """Download the files that the store lacks, and mark it complete.
+
+    `gguf` selects one GGUF model by its file's name or its quantisation. A quantisation also gets a link
+    named `QUANT.gguf`.
+    """
     hub = HubRepository(repo, revision)
     files = choose_shards(hub, gguf) if gguf else checkpoint_files(hub)
     if unsafe := next((file for file in files if re.search(r"^/|(^|/)\.\.(/|$)", file)), None):
@@ -52,7 +56,7 @@ def download(repo: str, revision: str, gguf: str | None, store: Store) -> None:
 
 
 class _Stopped(Exception):
-    """Another file has failed."""
+    """This file's download was stopped because another has failed."""
 
 
 class _Copier:
@@ -61,7 +65,7 @@ class _Copier:
         self.stopping = threading.Event()
 
     def copy(self, file: str) -> None:
-        """A try that gets further than any before it is not counted as a failure."""
+        """Download one file, with retries. A try that gets further than any before it resets the count."""
         hub, failures, furthest_bytes = self._hub, 0, 0
         while not self.stopping.is_set():
             try:

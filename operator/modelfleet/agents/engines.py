@@ -1,4 +1,4 @@
-"""What the attendant asks of each engine that needs one."""
+"""The sidecar's clients for the engines that need it."""
 
 import hashlib
 import json
@@ -16,11 +16,11 @@ _LLAMACPP_REQUESTS = re.compile(r"^llamacpp:requests_(?:processing|deferred) (\S
 
 
 class Unservable(Exception):
-    """The engine answers, and will not serve the model as planned."""
+    """The engine is running, but will not serve the model as planned."""
 
 
 class EngineClient(Protocol):
-    """Each method raises OSError while the engine does not answer."""
+    """What the sidecar asks of an engine. Each method raises OSError while the engine does not answer."""
 
     def load(self) -> None:
         """Return once the model is in memory."""
@@ -28,7 +28,7 @@ class EngineClient(Protocol):
     def is_loaded(self) -> bool: ...
 
     def is_drained(self) -> bool:
-        """Whether no request is left. It is asked only of an engine that is about to stop."""
+        """Return True if no request is left. Call it only on an engine that is about to stop."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class LlamaCpp:
     url: str
 
     def load(self) -> None:
-        """It loads its model by itself."""
+        """Do nothing, since llama.cpp loads its model by itself."""
 
     def is_loaded(self) -> bool:
         return bool(_call(f"{self.url}/health"))
@@ -54,7 +54,7 @@ class Ollama:
     parameters: dict[str, int]
     embeds: bool
     chat: dict[str, str] | None
-    """Its template, or its renderer and parser. Empty to have Ollama find one; None if it needs none."""
+    """The template, or a renderer and a parser. If empty, Ollama must find one; if None, it needs none."""
 
     def load(self) -> None:
         digest = hashlib.sha256(f"{self.file} {self.chat}".encode()).hexdigest()
@@ -72,10 +72,11 @@ class Ollama:
             )
 
     def _create(self, digest: str) -> None:
-        """Ollama takes a blob's name on trust, so the weights are neither copied nor read twice.
+        """Register the model with Ollama, without copying the weights or reading them twice.
 
-        It sets the blob's times, which a read-only volume forbids. So it is shown a sparse copy of the
-        header, and a link to the weights then takes that copy's place.
+        Ollama does not check a blob's name against its content, but it sets the blob's times, which a read-
+        only volume forbids. So it is given a sparse copy of the header, and a link to the weights then
+        replaces that copy.
         """
         blob, link = self.blobs / f"sha256-{digest}", self.blobs / "link"
         self.blobs.mkdir(parents=True, exist_ok=True)
@@ -85,7 +86,7 @@ class Ollama:
             copy.truncate(self.file.stat().st_size)
         files = {"model.gguf": f"sha256:{digest}"}
         self._ask("create", files=files, parameters=self.parameters, **(self.chat or {}))
-        # It would send each conversation as bare text, and the answers would be nonsense.
+        # Ollama would send each conversation as bare text, and the answers would be nonsense.
         if self.chat == {} and json.loads(self._ask("show")).get("template") in (None, "{{ .Prompt }}"):
             raise Unservable("Ollama has no prompt template for this model. Use runtime: llamacpp.")
         link.unlink(missing_ok=True)
@@ -96,7 +97,7 @@ class Ollama:
         return bool(self._loaded())
 
     def is_drained(self) -> bool:
-        # It counts no requests aloud, but unloads a model that has expired once the last one ends.
+        # Ollama reports no count of requests, but it unloads an expired model once the last one ends.
         if self._loaded():
             self._ask("generate", keep_alive=0)
         return not self._loaded()

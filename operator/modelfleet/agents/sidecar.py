@@ -28,7 +28,10 @@ class Sidecar(ThreadingHTTPServer):
         self._is_loading = False
 
     def keep_loaded(self) -> None:
-        """Loads again after the engine, or its model's process, has restarted. Raises Unservable."""
+        """Load the model, and load it again whenever the engine or its model's process restarts.
+
+        It runs until the engine refuses the model, and then raises Unservable.
+        """
         while True:
             with self._draining, suppress(*_NO_ANSWER):
                 if not self._engine.is_loaded():
@@ -51,6 +54,7 @@ class Sidecar(ThreadingHTTPServer):
             return False
 
     def drain(self) -> None:
+        """Wait until the engine's last request has ended, or the time to drain is up."""
         if not self.is_ready():
             return
         deadline = time.monotonic() + self._pause_seconds + self._drain_seconds
@@ -86,4 +90,4 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
 
     def log_message(self, format: str, *args: object) -> None:
-        """Probes would fill the log."""
+        """Log nothing, since probes would fill the log."""

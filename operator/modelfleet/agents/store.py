@@ -1,7 +1,7 @@
-"""A folder of one model's files, which several pods may fill at once and any of them may die filling.
+"""A folder of one model's files. Several pods may fill it at once, and any of them may die midway.
 
-A file gets its own name only when it is whole and checked, and a receipt is written when all are.
-Pods of every release share these folders, so the layout stays.
+A file gets its final name only when it is whole and checked, and a receipt is written when all are. Pods of
+every release share these folders, so the layout must not change.
 """
 
 import fcntl
@@ -18,12 +18,12 @@ _READ_BYTES = 1 << 20
 
 
 class Corrupt(Exception):
-    """What arrived is not what the hub listed."""
+    """A downloaded file does not match the size or the checksum that the hub lists."""
 
 
 class Store:
     def __init__(self, folder: Path, selection: str, outlives_pod: bool) -> None:
-        """`selection` tells apart sets of files that share a folder, such as two GGUF quantisations."""
+        """Open a store. `selection` names the set of files, as two GGUF quantisations may share a folder."""
         self.folder = folder
         self._receipt = folder / f".complete-{hashlib.sha256(selection.encode()).hexdigest()[:16]}"
         self._outlives_pod = outlives_pod
@@ -44,7 +44,10 @@ class Store:
 
     @contextmanager
     def locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
-        """The kernel frees the lock of a pod that dies, so none is ever stale."""
+        """Hold the folder's lock, calling `on_wait` first if another pod has it.
+
+        The kernel frees the lock of a pod that dies, so it is never stale.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / ".lock").open("a") as lock:
             # Some volumes have no locks. Pods then download side by side, which is wasteful but safe.
@@ -63,7 +66,7 @@ class Store:
         sha256: str | None,
         read_from: Callable[[int], Iterable[bytes]],
     ) -> None:
-        """Goes on from where an earlier try stopped, if a checksum can vouch for what that left."""
+        """Download one file. It resumes an earlier try if there is a checksum to verify what that left."""
         target = self.folder / file
         target.parent.mkdir(parents=True, exist_ok=True)
         while not self.has(file, size_bytes):

@@ -65,9 +65,9 @@ def attend(
         model = json.loads(ollama)
         engine = Ollama(engine_url, **model | {key: Path(model[key]) for key in ("file", "blobs")})
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    attendant = Sidecar((host, port), engine, pause_seconds, drain_seconds)
-    threading.Thread(target=attendant.serve_forever, daemon=True).start()
+    sidecar = Sidecar((host, port), engine, pause_seconds, drain_seconds)
+    threading.Thread(target=sidecar.serve_forever, daemon=True).start()
     try:
-        attendant.keep_loaded()
+        sidecar.keep_loaded()
     except Unservable as error:
         sys.exit(str(error))

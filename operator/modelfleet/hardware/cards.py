@@ -17,13 +17,13 @@ _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 
 @dataclass(frozen=True)
 class Speed:
-    """One device's peaks, as on its data sheet."""
+    """One device's peak bandwidth and arithmetic, as its data sheet gives them."""
 
     bytes_per_second: float
     flops: float
 
     def shared_by(self, gpus: int) -> "Speed":
-        """Of GPUs that hold a model's layers between them, and so work in turn."""
+        """Return each GPU's speed when several hold a model's layers between them, and so work in turn."""
         return Speed(self.bytes_per_second / gpus, self.flops / gpus)
 
 
@@ -31,7 +31,7 @@ class Speed:
 class Card:
     name: str
     memory_bytes: int
-    """As `nvidia-smi` and the node's label give it."""
+    """The total, as `nvidia-smi` and the node's label give it."""
     speed: Speed | None = None
     compute_capability: float | None = None
     products: tuple[str, ...] = ()
@@ -42,13 +42,13 @@ class Card:
     whole: str = ""
     """For a slice or a share, the name of the card that it is part of."""
     sharers: int = 1
-    """Pods that take turns on it, with nothing to keep them from each other's memory."""
+    """How many pods take turns on the card. Nothing keeps them from each other's memory."""
     fraction: float = 1
     """Its part of the whole card's price."""
 
     @property
     def usable_bytes(self) -> int:
-        """What CUDA reports as the total."""
+        """The memory that CUDA reports as the total, after the driver's part."""
         is_slice = self.whole and self.sharers == 1
         return self.memory_bytes if is_slice else max(self.memory_bytes - _DRIVER_BYTES, 1)
 
@@ -72,7 +72,7 @@ _USUAL = (
     _card("H20", 97871, 4096, 148, 9.0, "NVIDIA-H20"),
     _card("B200", 183359, 7700, 2250, 10.0, "NVIDIA-B200"),
 )
-# Planned on only where a node, a pool or the manifest names them.
+# These are planned on only where a node, a pool or the manifest names them.
 _OTHERS = (
     replace(_card("A100-80GB", 81920, 1935, 312, 8.0, "NVIDIA-A100-80GB-PCIe"), variant="pcie"),
     replace(_card("H100", 81559, 2000, 756, 9.0, "NVIDIA-H100-PCIe"), variant="pcie"),
@@ -82,13 +82,16 @@ _OTHERS = (
 
 
 def words(spelling: str) -> list[str]:
-    """A name's parts, less its case, punctuation and brand."""
+    """Split a card's name into lower-case words, leaving out punctuation and the brand."""
     spaced = re.sub(r"rtx(?=\d)", "rtx ", spelling.lower())
     return [word for word in re.findall(r"[a-z0-9]+", spaced) if word not in _BRANDS]
 
 
 def slice_of(card: Card, profile: str, memory: int | None = None) -> Card:
-    """A MIG slice such as `1g.5gb`: sevenths of the arithmetic, and bandwidth that follows memory."""
+    """Return a MIG slice of a card.
+
+    A slice such as `2g.10gb` has two sevenths of the arithmetic, and bandwidth in proportion to its memory.
+    """
     found = re.search(MIG_PROFILE, profile)
     assert found
     sevenths = int(found[1]) / 7
@@ -107,6 +110,7 @@ def slice_of(card: Card, profile: str, memory: int | None = None) -> Card:
 
 
 def share_of(card: Card, sharers: int) -> Card:
+    """Return one pod's share of a card that several pods take turns on."""
     speed = card.speed and Speed(card.speed.bytes_per_second / sharers, card.speed.flops / sharers)
     return replace(
         card,
@@ -119,6 +123,8 @@ def share_of(card: Card, sharers: int) -> Card:
 
 
 class Catalogue:
+    """The built-in cards and those that the chart's values add, with their prices."""
+
     def __init__(self, settings: Settings) -> None:
         self._added = [
             Card(
@@ -138,7 +144,7 @@ class Catalogue:
         self._prices = settings.gpus.prices
 
     def find(self, spelling: str, memory: int | None = None) -> list[Card]:
-        """The cards that a name may mean: `A100` is two, unless the memory tells them apart."""
+        """Return the cards that a name may mean. `A100` means two, unless `memory` tells them apart."""
         if mig := re.fullmatch(rf"(.+?)[-_ ]mig[-_ ]({MIG_PROFILE}\S*)", spelling.strip().lower()):
             return [slice_of(card, mig[2]) for card in self.find(mig[1])]
         said = words(spelling)
@@ -157,6 +163,7 @@ class Catalogue:
         return [added.get(tuple(words(card.name)), card) for card in found]
 
     def price(self, card: Card) -> float | None:
+        """Return the card's price for an hour. A slice or a share with none costs its part of the whole."""
         for name, fraction in ((card.name, 1.0), (card.whole, card.fraction)):
             for spelling, price in self._prices.items():
                 if words(spelling) == words(name) or [name] == [each.name for each in self.find(spelling)]:

@@ -36,7 +36,7 @@ def label_is(key: str, *values: str) -> Json:
 
 
 def read_card(labels: dict[str, str], resource: str, catalogue: Catalogue) -> NodeCard | None:
-    """The card behind one of a node's resources, or None if nothing says how much memory it has."""
+    """Identify the card behind one of a node's resources. Return None if its memory is unknown."""
     name_keys = (AMD_PRODUCT, _KARPENTER) if resource == AMD else (PRODUCT, _GKE, _KARPENTER)
     memory_keys = (_AMD_MEMORY if resource == AMD else MEMORY, _KARPENTER_MEMORY)
     name_key = next((key for key in name_keys if labels.get(key)), None)
@@ -108,13 +108,13 @@ def _sharers(labels: dict[str, str], key: str) -> int:
 
 
 def _memory_bytes(labels: dict[str, str], key: str | None) -> int | None:
-    """In MiB, but for AMD's `192G`, which means GiB."""
+    """Read a memory label, which is in MiB unless it ends in G, as AMD's `192G` does for GiB."""
     found = re.fullmatch(r"(\d+)(Gi?|Mi?)?", labels.get(key or "", ""))
     size_bytes = int(found[1]) * (GIB if (found[2] or "").startswith("G") else MIB) if found else 0
     return size_bytes if 0 < size_bytes <= _MOST_MEMORY_BYTES else None
 
 
 def product_term(card: Card) -> Json:
-    """How to find a card when there is no node to read."""
+    """Return a NodeSelectorTerm for a card by its product label, for when there is no node to read."""
     key = PRODUCT if card.resource != AMD else AMD_PRODUCT
     return {"matchExpressions": [label_is(key, *(card.products or (card.name,)))]}

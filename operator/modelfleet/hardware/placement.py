@@ -1,4 +1,4 @@
-"""The scheduler's and the quota's rules, as far as a plan must foresee them."""
+"""The rules of the scheduler and of ResourceQuotas that a plan must take into account."""
 
 import re
 from collections import Counter
@@ -23,7 +23,10 @@ def quantity(value: object) -> float:
 
 
 def pod_requests(pod: Json) -> dict[str, float]:
-    """What the scheduler sets aside: the containers and sidecars, or an init container if it asks more."""
+    """Return what the scheduler reserves for a pod, by resource.
+
+    That is the sum of its containers and sidecars, or the peak among its init containers if that is more.
+    """
 
     def asked(container: Json) -> dict[str, float]:
         resources = container.get("resources") or {}
@@ -45,7 +48,7 @@ def pod_requests(pod: Json) -> dict[str, float]:
 
 
 def requests_by_node(pods: Sequence[Json]) -> Counter[tuple[str, str]]:
-    """Whole devices in use, by node and resource."""
+    """Count the whole devices that pods hold, by node and resource."""
     used: Counter[tuple[str, str]] = Counter()
     for pod in pods:
         node = (pod.get("spec") or {}).get("nodeName")
@@ -98,7 +101,7 @@ def is_selected(pod: PodOptions, name: str, labels: dict[str, str]) -> bool:
 
 
 def untolerated(pod: PodOptions, taints: Sequence[Json], resource: str) -> list[str]:
-    """The keys of the taints that keep the pod off. A GPU's own taint is always tolerated."""
+    """Return the keys of the taints that keep the pod off a node. A GPU's own taint is always tolerated."""
     own = (resource, f"{resource.partition('/')[0]}/gpu")
     return [
         taint["key"]
@@ -118,7 +121,7 @@ def _tolerates(toleration: Toleration, taint: Json) -> bool:
 
 
 def quota_room(pod: PodOptions, quotas: Sequence[Json], own_pods: Sequence[Json]) -> dict[str, float]:
-    """What the namespace's quotas leave for this service, by resource."""
+    """Return what the namespace's quotas leave for this service, by resource. Its own pods count as free."""
     own = [pod_requests(each) for each in own_pods]
     room: dict[str, float] = {}
     for quota in quotas:

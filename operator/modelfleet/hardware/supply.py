@@ -17,14 +17,14 @@ _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "
 
 @dataclass(frozen=True)
 class Offer:
-    """All the GPUs of one kind."""
+    """All the GPUs of one kind that a service may use."""
 
     card: Card
     node_terms: tuple[Json, ...]
     node_gpus: int
-    """The most that one node has."""
+    """The most GPUs that one node has."""
     free_gpus: tuple[int, ...] | None
-    """On each node; None when more nodes can be had."""
+    """The free GPUs on each node, or None if an autoscaler can add nodes without limit."""
     spellings: tuple[str, ...] = ()
     cores_per_gpu: float | None = None
     host_bytes_per_gpu: float | None = None
@@ -38,7 +38,7 @@ class Supply:
     catalogue: Catalogue
     offers: tuple[Offer, ...]
     offline: bool = False
-    """No cluster was read, so any card that the catalogue knows can be had."""
+    """Whether no cluster was read, so that every card of the catalogue counts as available."""
     quota: dict[str, float] = field(default_factory=dict)
     """What the namespace may still request, for each resource that has a quota."""
     unlabelled: tuple[str, ...] = ()
@@ -47,7 +47,10 @@ class Supply:
     """For each GPU node that the pods can't use, its name and why."""
 
     def named(self, spelling: str) -> list[Offer]:
-        """The offers that an entry of `hardware.gpus` means. A card's name covers its slices and shares."""
+        """Return the offers that an entry of `hardware.gpus` means.
+
+        A card's name also covers its slices and shares.
+        """
         cards, said = self.catalogue.find(spelling), words(spelling)
         if self.offline:
             return [_catalogue_offer(card) for card in cards]
@@ -63,6 +66,7 @@ class Supply:
 
 
 def catalogue_supply(settings: Settings) -> Supply:
+    """Return the supply for planning with no cluster: every card of the catalogue, without limit."""
     catalogue = Catalogue(settings)
     return Supply(catalogue, tuple(map(_catalogue_offer, catalogue.cards)), offline=True)
 
@@ -80,7 +84,10 @@ def read_supply(
     *,
     own_pods: Sequence[Json] = (),
 ) -> Supply:
-    """`pods` are everyone else's, as a service's own GPUs are free to it; `quotas` are its namespace's."""
+    """Work out which GPUs a service may use, from the cluster's objects and the chart's pools.
+
+    `pods` must leave out the service's own, whose GPUs are free to it. `quotas` are those of its namespace.
+    """
     catalogue, used = Catalogue(settings), requests_by_node(pods)
     offers: list[Offer] = []
     unlabelled: list[str] = []
@@ -154,7 +161,10 @@ def _pool_offer(pool: GpuPool, spec: Spec, catalogue: Catalogue, nodes: Sequence
 
 
 def _merged(offers: list[Offer]) -> tuple[Offer, ...]:
-    """One offer a kind of card, as small as its smallest, since a pod may land on any of them."""
+    """Merge the offers into one for each kind of card.
+
+    Each takes the least memory and cores among its nodes, since a pod may land on any of them.
+    """
     kinds: dict[tuple[str, str, str, int], list[Offer]] = {}
     for offer in offers:
         card = offer.card

@@ -1,1 +1,1 @@
-"""A plan in; Kubernetes objects out. No I/O."""
+"""Builds Kubernetes objects: a service's children from its plan, and the CRD."""

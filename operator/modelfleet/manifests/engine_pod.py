@@ -58,22 +58,22 @@ def engine_template(
             }
         ],
     }
-    # A download ends before the engine starts, so with the engine's own figures it adds nothing to the pod's.
+    # Downloads end before the engine starts, so giving them its resources adds nothing to the pod's requests.
     on_host = {
         kind: {k: v for k, v in given.items() if k in _HOST_RESOURCES} for kind, given in resources.items()
     }
-    first = [download | {"resources": on_host} for download in models.downloads]
+    init_containers = [download | {"resources": on_host} for download in models.downloads]
     if runtime.sidecar:
-        first.append(_sidecar(runtime.sidecar, launch, models.storage.mounts, settings))
+        init_containers.append(_sidecar(runtime.sidecar, launch, models.storage.mounts, settings))
         container["lifecycle"] = {"preStop": {"httpGet": {"path": "/drain", "port": _SIDECAR_PORT}}}
-    if first:
-        pod["initContainers"] = first
+    if init_containers:
+        pod["initContainers"] = init_containers
     if shape.gpu:
         pod["tolerations"] = [gpu_toleration(shape.gpu.resource)]
         if shape.gpu.node_terms:
             pod["affinity"] = _on_nodes_with(shape.gpu, spec.pod.affinity or {})
     template = pod_template(owner, spec, labels, container, pod)
-    # For the chart's PodMonitor.
+    # The chart's PodMonitor reads this annotation to find the metrics, or to skip an engine that has none.
     metrics_path = runtime.metrics_path if runtime.metrics.waiting else "none"
     template["metadata"]["annotations"][f"{GROUP}/metrics-path"] = metrics_path
     if runtime.config:
@@ -82,7 +82,7 @@ def engine_template(
 
 
 def _sidecar(needs: SidecarNeeds, launch: Launch, mounts: list[Json], settings: Settings) -> Json:
-    """A sidecar, which the kubelet stops only after the engine."""
+    """Build the sidecar, as a restarting init container, so that the kubelet stops it after the engine."""
     arguments = [
         *("attend", "--host=0.0.0.0", f"--port={_SIDECAR_PORT}", f"--engine-url=http://127.0.0.1:{PORT}"),
         *(f"--pause-seconds={_UNPUBLISH_SECONDS}", f"--drain-seconds={DRAIN_SECONDS}"),
@@ -105,7 +105,7 @@ def _sidecar(needs: SidecarNeeds, launch: Launch, mounts: list[Json], settings: 
 
 
 def _add_config_file(template: Json, config: Json) -> None:
-    """Through an annotation, so that a revision's template holds all that its pods need."""
+    """Mount the engine's config from a pod annotation, so that a revision's template holds all it needs."""
     folder, _, file = CONFIG_FILE.rpartition("/")
     source = {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_ANNOTATION}']"}}
     template["metadata"]["annotations"][_CONFIG_ANNOTATION] = json.dumps(config)
@@ -143,7 +143,7 @@ def _probes(runtime: Runtime, launch: Launch) -> Json:
             *started, _START_PROBE_SECONDS, 10, math.ceil(start_seconds / _START_PROBE_SECONDS)
         ),
         "readinessProbe": _probe(paths.ready, "http", 5, 5, 3),
-        # Patient, because restarting an overloaded engine only moves its load to the others.
+        # This one is slow to fail, because restarting an overloaded engine only moves its load to the others.
         "livenessProbe": _probe(paths.alive, "http", 15, 10, 8),
     }
 

@@ -16,7 +16,10 @@ _FOLDER = "/etc/modelfleet/cases"
 def gate_job(
     owner: Owner, spec: Spec, gate: QualityGate, candidate_uid: str, candidate_url: str, settings: Settings
 ) -> Json:
-    """The Service stands for the old revision: it selects no other until the new one has passed."""
+    """Build the quality gate's Job.
+
+    It reaches the old revision through the Service, which selects no other until the new one has passed.
+    """
     source = gate.config_map_ref
     arguments = [
         "gate",

@@ -8,7 +8,10 @@ from modelfleet.runtimes.base import PORT
 
 
 def disruption_budget(owner: Owner, lost_replicas: int = 0) -> Json:
-    """A drain takes one replica at a time, and does not wait for those that will not come back."""
+    """Build a budget that lets a drain evict one replica at a time.
+
+    Lost replicas are added to the allowance, so that a drain does not wait for pods that will not come back.
+    """
     return {
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
@@ -22,6 +25,7 @@ def disruption_budget(owner: Owner, lost_replicas: int = 0) -> Json:
 
 
 def network_policy(owner: Owner, settings: Settings) -> Json | None:
+    """Build a policy that admits only the gateway, the operator, the quality gate and Prometheus."""
     if not settings.network_policy.enabled:
         return None
     ours = {"key": names.COMPONENT_LABEL, "operator": "In", "values": ["gateway", "operator"]}

@@ -12,7 +12,7 @@ _DEADLINE_SECONDS = 600
 
 
 def inspection_job(owner: Owner, spec: Spec, refresh: str, commit: str | None, settings: Settings) -> Json:
-    """`commit` is what the model's revision has already resolved to, if it has."""
+    """Build the inspection Job. Pass `commit` if the model's revision has already been resolved."""
     arguments = ["inspect", f"--model={path_of(spec.source)}", REPORT_ARGUMENT]
     if isinstance(spec.source, HubSource):
         arguments.append(f"--revision={commit or spec.source.revision}")

@@ -20,7 +20,10 @@ def reporting_job(
     environment: list[Json],
     deadline_seconds: int,
 ) -> Json:
-    """Named by its command and `inputs`, which leave out the chart's values so an upgrade reruns nothing."""
+    """Build a Job whose name comes from its command and a hash of `inputs`.
+
+    Callers leave the chart's values out of `inputs`, so that an upgrade reruns nothing.
+    """
     command = arguments[0]
     labels = names.labels(owner, command)
     container = {

@@ -23,9 +23,9 @@ class PlacedModels:
     path: str
     draft_path: str | None
     storage: Storage
-    """As the engine mounts it: read-only."""
+    """The volumes, with the engine's read-only mounts."""
     downloads: list[Json]
-    """Init containers, which lack only their resources."""
+    """The init containers that download. The caller adds their resources."""
     own_disk_bytes: int
     security_context: Json
 
@@ -65,14 +65,17 @@ def place_models(spec: Spec, facts: ModelFacts, reads_gguf: bool, settings: Sett
 
 
 def path_of(source: Source) -> str:
-    """What the inspection is told to read."""
+    """Return the hub id, or the path in the pod, by which the inspection reads a model."""
     if isinstance(source, HubSource):
         return source.repo
     return f"{_ROOT}/claims/{source.claim}/{source.path}".rstrip("/")
 
 
 def claim_storage(spec: Spec, cache: str | None = None) -> Storage:
-    """The claims of `pvc://` models. A pod that lists one claim twice never starts, so `cache` is shared."""
+    """Mount the claims of `pvc://` models, read-only.
+
+    A pod that lists one claim twice never starts, so the `cache` claim reuses the downloads' volume.
+    """
     storage = Storage([], [])
     claims = sorted({source.claim for source in _sources(spec) if isinstance(source, ClaimSource)})
     for index, claim in enumerate(claims):
@@ -86,7 +89,10 @@ def claim_storage(spec: Spec, cache: str | None = None) -> Storage:
 
 
 def model_environment(spec: Spec, settings: Settings) -> list[Json]:
-    """An engine gets these too, for what it fetches by itself, such as an adapter that `extraArgs` names."""
+    """Return the variables for reaching the hub.
+
+    An engine gets them too, for what it fetches by itself, such as an adapter that `extraArgs` names.
+    """
     values, hub = {"HF_HOME": "/tmp/huggingface", "HF_HUB_DISABLE_TELEMETRY": "1"}, settings.hub
     if all(isinstance(source, ClaimSource) for source in _sources(spec)):
         values["HF_HUB_OFFLINE"] = "1"
@@ -103,7 +109,10 @@ def model_environment(spec: Spec, settings: Settings) -> list[Json]:
 
 
 def hub_environment(spec: Spec, settings: Settings) -> list[Json]:
-    """For the operator's own programs, which take the private CA from a variable and so need no ConfigMap."""
+    """Return the hub's variables for the operator's own programs.
+
+    These take the private CA from a variable, and so need no ConfigMap.
+    """
     authority = {"MODELFLEET_CA_BUNDLE": settings.hub.ca_bundle} if settings.hub.ca_bundle else {}
     return model_environment(spec, settings) + variables(authority)
 
@@ -119,7 +128,10 @@ def _fetch_arguments(source: HubSource, model: ModelFacts, reads_gguf: bool, is_
 
 
 def _folder(source: HubSource, model: ModelFacts) -> str:
-    """Named for the commit, so that its files never change. Only a plan made from a config has none."""
+    """Return the download folder, which is named for the commit so that its files never change.
+
+    A plan made from a config alone has no commit, and uses the revision's name.
+    """
     version = model.commit or f"at-{quote(source.revision, safe='')}"
     return f"{_DOWNLOADS}/{source.repo.partition(':')[0]}/{version}"
 

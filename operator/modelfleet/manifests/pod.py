@@ -1,4 +1,4 @@
-"""What all of a service's pods share: their confinement, and `spec.pod`."""
+"""What all of a service's pods share: their security settings, and `spec.pod`."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Storage(NamedTuple):
 
 
 def pod_template(owner: Owner, spec: Spec, labels: dict[str, str], container: Json, pod: Json) -> Json:
-    """`container` and `pod`, completed so that they pass the `restricted` Pod Security level."""
+    """Build a pod template that applies `spec.pod` and passes the `restricted` Pod Security level."""
     options = spec.pod.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     users = options.pop("env", []), options.pop("volumeMounts", [])
     options.pop("resources", None)
@@ -62,7 +62,7 @@ def _confined(container: Json, users_environment: list[Json], users_mounts: list
 
 
 def literal(arguments: Iterable[str]) -> list[str]:
-    """The kubelet would put a variable's value in place of a `$(NAME)` in a file's name."""
+    """Escape `$` in arguments, or the kubelet would expand a `$(NAME)` in a file's name."""
     return [argument.replace("$", "$$") for argument in arguments]
 
 
@@ -71,7 +71,7 @@ def variables(values: Mapping[str, str]) -> list[Json]:
 
 
 def gpu_toleration(resource: str) -> Json:
-    """GPU nodes are tainted with their vendor's main resource, whichever slice a pod asks for."""
+    """Tolerate a GPU node's taint, whose key is the vendor's main resource even for a slice."""
     return {"key": f"{resource.partition('/')[0]}/gpu", "operator": "Exists", "effect": "NoSchedule"}
 
 

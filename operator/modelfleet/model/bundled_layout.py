@@ -1,4 +1,4 @@
-"""A config as the bundled engine reads it, so that the planner refuses and counts what the engine will."""
+"""Reads a config with the bundled engine's own parser, so that the planner and the engine agree."""
 
 import re
 

@@ -2,7 +2,7 @@
 
 from modelfleet.model.facts import ChatStyle, ModelFacts
 
-# The first whose marks are all in the chat template.
+# A template has the first style whose marks it all contains.
 _TOOL_MARKS = (
     ("harmony", ("<|channel|>",)),
     ("qwen3-coder", ("<tool_call>", "<function=")),
@@ -53,7 +53,10 @@ def style_of_template(template: str) -> ChatStyle:
 
 
 def chat_style(model: ModelFacts, name: str) -> ChatStyle:
-    """From the chat template. Where only a config was read, from the model's family and name."""
+    """Return the style of the model's chat template.
+
+    If only a config was read, guess it from the model's family and name.
+    """
     if model.task != "generate" or model.chat:
         return model.chat or ChatStyle()
     kind, name = model.model_type, name.lower()

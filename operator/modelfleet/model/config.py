@@ -20,9 +20,9 @@ _TOKENIZER_BYTES_PER_ENTRY = 100
 
 
 def facts_from_config(config: Json, task: Task | None = None) -> ModelFacts:
-    """Raises UnsupportedModel for a config that no honest figure can be drawn from.
+    """Work out a model's facts from its config. Raises UnsupportedModel if it can't be sized.
 
-    `task` is for a model whose other files tell it.
+    Pass `task` if the model's other files show what it is for.
     """
     try:
         architecture = _architecture(config)
@@ -106,7 +106,11 @@ def _architecture(config: Json) -> str:
 
 
 def _is_named_after(architecture: str, model_types: list[str]) -> bool:
-    """Custom code often keeps the `model_type` of the family that it was forked from."""
+    """Return True if an architecture's name matches one of the model types.
+
+    Custom code often keeps the `model_type` of the family that it was forked from, so the type alone proves
+    little.
+    """
     stem = re.sub(rf"({'|'.join(_GENERATES)})$", "", architecture)
     spelled = {re.sub(r"_text$|[^a-z0-9]", "", name.lower()) for name in model_types}
     return re.sub(r"[^a-z0-9]", "", stem.lower()) in spelled
@@ -135,7 +139,7 @@ def _context_tokens(config: Config) -> int | None:
 
 
 def _encoder_parameters(tower: Config, text_hidden: int) -> int:
-    """A transformer tower and its projector. Configs that omit their sizes mean a ViT-L."""
+    """Count the parameters of a vision or audio tower and its projector. Missing sizes are a ViT-L's."""
     width = tower.size("embed_dim", *_HIDDEN, default=1024)
     inner = tower.size(*_INTERMEDIATE, "encoder_ffn_dim", default=4 * width)
     depth = tower.size("num_hidden_layers", "depth", "encoder_layers", default=24)
@@ -145,7 +149,7 @@ def _encoder_parameters(tower: Config, text_hidden: int) -> int:
 
 
 class _Decoder:
-    """A decoder's sizes, and from them its matrices."""
+    """Reads a decoder's sizes from its config, and lists its weight matrices."""
 
     def __init__(self, config: Config, outer: Json) -> None:
         self.config = config
@@ -181,7 +185,7 @@ class _Decoder:
             self.experts = Experts(count=count, active=min(active, count), width=width)
 
     def weights(self) -> Iterator[tuple[str, int, str]]:
-        """Each part, its parameters, and its usual module's name if quantisers may pack it."""
+        """Yield each matrix's part, its parameter count and, if quantisers may pack it, its module's name."""
         yield "embedding", self.vocab * self.hidden * (1 if self.tied else 2), ""
         if self.config.family.learned_positions:
             yield "replicated", self.config.size(*_CONTEXT) * self.hidden, ""

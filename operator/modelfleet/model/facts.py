@@ -1,4 +1,7 @@
-"""What a checkpoint is, whatever runs it. Revisions store this, so fields may only be added."""
+"""The facts about a checkpoint, whichever runtime serves it.
+
+Revisions store them, so fields may only be added.
+"""
 
 from typing import Literal, Self
 
@@ -62,10 +65,10 @@ class Packing(Record):
 
 
 class BundledLayout(Record):
-    """What the bundled engine makes of the config, beyond the model's sizes."""
+    """How the bundled engine reads the config, beyond the model's sizes."""
 
     refusal: str | None = None
-    """What it can't do for this model, as the end of a sentence."""
+    """What the engine can't do for this model. It completes "The runtime can't ..." in a refusal."""
     context_tokens: int | None = None
     qkv_bias: bool = False
     attention_output_bias: bool = False
@@ -94,7 +97,7 @@ class ModelFacts(Record):
     download_bytes: int
     task: Task = "generate"
     chat: ChatStyle | None = None
-    """Absent when no chat template was read."""
+    """The chat template's formats. They are absent if no template was read."""
 
     vocab_size: int
     hidden_size: int
@@ -118,7 +121,7 @@ class ModelFacts(Record):
     state_layers: int = 0
     """Mamba and other recurrent layers, which keep a fixed state for each sequence."""
     state_bytes: int = 0
-    """One such layer's state."""
+    """The size of one recurrent layer's state."""
     latent_size: int = 0
     """With MLA, the values that a layer keeps for a token."""
 
@@ -126,7 +129,7 @@ class ModelFacts(Record):
     quantization: Quantization | None = None
     parameters: Parts
     weights_bytes: Parts
-    """As loaded on one GPU, with unquantised weights at 16 bits."""
+    """The weights' size as loaded on one GPU, with unquantised weights at 16 bits."""
     weights_measured: bool = False
     """Whether `weights_bytes` was summed from the files' headers, not derived from the config."""
     estimates: list[str] = Field([])

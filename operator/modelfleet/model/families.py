@@ -17,7 +17,7 @@ _LARGEST_SIZE = 2**31
 class Family:
     defaults: Json = field(default_factory=dict)
     nested_defaults: Json = field(default_factory=dict)
-    """A `text_config` is saved without the values that equal its class's defaults."""
+    """More defaults for a `text_config`, which is saved without the values that equal its class's."""
     mlp_matrices: int = 3
     windows: bool = False
     """Whether `sliding_window` is obeyed when no `layer_types` says where."""
@@ -94,7 +94,7 @@ FAMILIES = {
 
 
 class Config:
-    """A config's values under any of their spellings, with its family's defaults behind them."""
+    """Looks up a config's values under any of their spellings, and falls back on its family's defaults."""
 
     def __init__(self, values: Json, family: Family = _PLAIN) -> None:
         self.values = {**family.defaults, **values}
@@ -104,7 +104,10 @@ class Config:
         return next((self.values[name] for name in names if self.values.get(name) is not None), None)
 
     def size(self, *names: str, default: int | None = None) -> int:
-        """A positive whole number. Without a default it must be there."""
+        """Return the first of these keys that is set, which must be a positive whole number.
+
+        Raises UnsupportedModel if it is not, or if none is set and there is no default.
+        """
         name = next((name for name in names if self.values.get(name) not in (None, 0, "auto")), None)
         if name is None:
             if default is None:

@@ -35,7 +35,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Mixer:
-    """One recurrent layer."""
+    """The size of one recurrent layer, such as Mamba's."""
 
     parameters: int
     state_bytes: int

@@ -1,4 +1,4 @@
-"""A checkpoint's `quantization_config`: the bits that a weight takes, and which weights are spared."""
+"""Reads a checkpoint's `quantization_config`: the bits that a weight takes, and which stay unquantised."""
 
 import re
 from dataclasses import dataclass
@@ -72,7 +72,10 @@ def read_scheme(config: Json) -> Scheme:
 
 
 def _spared(config: Json) -> re.Pattern[str] | None:
-    """Tools name spared modules by a piece of the path, a glob, or `re:` and a pattern."""
+    """Return a pattern for the modules that stay unquantised.
+
+    Tools name them by a piece of the path, by a glob, or by `re:` and a regular expression.
+    """
     patterns = [
         f"^(?:{name.removeprefix('re:')})"
         if name.startswith("re:")

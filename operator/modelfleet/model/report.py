@@ -33,6 +33,7 @@ class Report(Record):
         return self
 
     def to_text(self) -> str:
+        """Serialise the report to fit a termination message. Facts that are too long become a failure."""
         report = self
         if self.failure:
             message = self.failure.message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()
@@ -45,7 +46,7 @@ class Report(Record):
 
 
 class InspectionError(Exception):
-    """The message names the cause and the fix, and never holds the token."""
+    """A model could not be read. The message names the cause and the fix, and never holds the token."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)

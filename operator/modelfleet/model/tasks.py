@@ -12,7 +12,10 @@ _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet")
 
 
 def task_of(config: Json, architecture: str) -> Task | None:
-    """Of a model with no head for text. A decoder that embeds looks like any other in its config."""
+    """Return `embed` or `rerank` if the config shows a model with no head for text, and otherwise None.
+
+    A decoder that embeds can't be told from its config alone.
+    """
     if architecture.endswith("ForSequenceClassification"):
         labels = config.get("num_labels") or len(config.get("id2label") or "ab")
         return "rerank" if labels == 1 else None
@@ -30,6 +33,7 @@ def with_task(model: ModelFacts, task: Task) -> ModelFacts:
 
 
 def check_task(spec: Spec, model: ModelFacts) -> None:
+    """Raise Unplannable if the spec has a setting that makes no sense for the model's task."""
     if model.draft and model.draft.task != "generate":
         message = f"engine.speculative.model is {TASK_NOUNS[model.draft.task]}. Name one that generates text."
         raise Unplannable("InvalidSpec", message)

@@ -34,6 +34,7 @@ class Tensor:
 
 
 def with_tensors(model: ModelFacts, tensors: Iterable[Tensor]) -> ModelFacts:
+    """Replace the weights' size that the config implies with the sum of the checkpoint's tensors."""
     sizes: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     listed = list(tensors)

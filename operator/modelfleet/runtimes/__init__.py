@@ -1,1 +1,1 @@
-"""One file a runtime: its image, arguments and metric names. No I/O."""
+"""One module for each runtime, with its image, flags, probes, metric names and memory profile."""

@@ -1,4 +1,4 @@
-"""The seam between the operator and an engine."""
+"""What a runtime's module must tell the operator about its engine."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -26,11 +26,11 @@ _LONGEST_NAME = 253
 
 @dataclass(frozen=True)
 class Launch:
-    """All that an engine's arguments are made from."""
+    """Everything that an engine's arguments, variables and probes are made from."""
 
     served_name: str
     model_path: str
-    """A folder or a GGUF file in the pod. No engine downloads its own model."""
+    """The model's folder or GGUF file in the pod. No engine downloads its own model."""
     draft_path: str | None
     spec: Spec
     facts: ModelFacts
@@ -55,25 +55,30 @@ class Launch:
 
 @dataclass(frozen=True)
 class MetricNames:
-    """Each metric's names, newest first. The first that an engine exports is the one used."""
+    """The names under which an engine exports its load.
+
+    Each tuple lists one metric's names, newest first. The first that the engine exports is used.
+    """
 
     waiting: tuple[str, ...] = ()
     running: tuple[str, ...] = ()
     kv_utilization: tuple[str, ...] = ()
     cache_info: str = ""
-    """A metric whose labels give the KV cache's size."""
+    """The metric whose labels give the KV cache's size."""
     cache_factors: tuple[tuple[str, ...], ...] = ()
-    """In its place, gauges whose product is the size in tokens."""
+    """For an engine with no `cache_info`, the gauges whose product is the KV cache's size in tokens."""
     prompt_tokens: tuple[str, ...] = ()
-    """This and the next two are counters. It includes the tokens that `cached_tokens` counts."""
+    """The counter of prompt tokens, which includes those that `cached_tokens` counts."""
     cached_tokens: tuple[str, ...] = ()
     generated_tokens: tuple[str, ...] = ()
     repeated_by: tuple[str, ...] = ()
-    """Labels by which each rank repeats the same figure."""
+    """The labels under which each rank repeats the same figure, which must be counted once."""
 
 
 @dataclass(frozen=True)
 class Probes:
+    """The paths of the engine's startup, readiness and liveness probes."""
+
     started: str = "/health"
     ready: str = "/health"
     alive: str = "/health"
@@ -81,7 +86,7 @@ class Probes:
 
 @dataclass(frozen=True)
 class SidecarNeeds:
-    """What an engine needs of the sidecar in agents/sidecar.py, which always holds SIGTERM back."""
+    """What an engine needs from the sidecar, which always delays SIGTERM until its requests end."""
 
     arguments: Callable[[Launch], list[str]] = lambda _: []
     """More arguments for the sidecar's command."""
@@ -97,20 +102,22 @@ class Runtime:
     default_image: str
     arguments: Callable[[Launch], list[str]]
     planned_flags: Mapping[str, str]
-    """Flags that the operator sets, each with what to use in its place."""
+    """The flags that `engine.extraArgs` may not set, each with what to use in its place."""
     metrics: MetricNames
     default_cpu_image: str = ""
     """The image for `hardware.cpu`, if the runtime has a separate build for it."""
     has_own_images: bool = False
     """Whether the default images are built by `make images`, and come from the chart's `image.registry`."""
     command: tuple[str, ...] = ()
-    """Empty for the image's own entry point."""
+    """The container's command. If it is empty, the image's own entry point runs."""
     takes_flags: bool = True
     takes_abbreviations: bool = False
+    """Whether the engine accepts a prefix of a flag, as argparse does."""
     environment: Callable[[Launch], Mapping[str, str]] = lambda _: {}
     planned_variables: Mapping[str, str] = field(default_factory=dict)
+    """The variables that `pod.env` may not set, each with what to use in its place."""
     config: Callable[[Launch], Json] | None = None
-    """What the engine finds in CONFIG_FILE."""
+    """Builds the content of CONFIG_FILE, for an engine that takes some settings only from a file."""
     probes: Callable[[Launch], Probes] = lambda _: Probes()
     sidecar: SidecarNeeds | None = None
     metrics_path: str = "/metrics"
@@ -123,7 +130,7 @@ class Runtime:
         return self.profile.name
 
     def image(self, spec: Spec, settings: Settings) -> str:
-        """A plan has GPUs exactly when its spec has no `hardware.cpu`."""
+        """Return a service's image: its own `engine.image`, or else the chart's for its hardware."""
         return spec.engine.image or self.chart_image(settings, on_cpu=spec.hardware.cpu is not None)
 
     def chart_image(self, settings: Settings, on_cpu: bool) -> str:
@@ -135,7 +142,7 @@ class Runtime:
         return settings.own_image(default) if self.has_own_images else default
 
     def check(self, spec: Spec, name: str = "") -> None:
-        """Refuse settings that would make the pod differ from its plan."""
+        """Raise Unplannable if the name is too long, or a setting would make the pod differ from its plan."""
         if fault := self._fault(spec, name):
             raise Unplannable("InvalidSpec", fault)
 
@@ -161,6 +168,7 @@ class Runtime:
         return None
 
     def _planned_flag(self, argument: str) -> str | None:
+        """Return the planned flag that an argument sets, in any spelling that the engine accepts."""
         # TensorRT-LLM's `--set key=value` names a setting in its value.
         key = re.split(r"[=\s]", argument.strip().removeprefix("--set="))[0].replace("_", "-")
         spellings = {flag.replace("_", "-"): flag for flag in self.planned_flags}
@@ -172,12 +180,15 @@ class Runtime:
 
 
 def each_of(advice: Mapping[str, str]) -> dict[str, str]:
-    """A table whose keys list several names, with a row for each name."""
+    """Expand a table whose keys list several names, separated by spaces, to one row for each name."""
     return {name: instead for names, instead in advice.items() for name in names.split()}
 
 
 def flags(values: Mapping[str, object]) -> list[str]:
-    """True is a switch; None and False leave the flag out. With `=`, no value can pass for a flag."""
+    """Format values as `--flag=value`, so that no value can be taken for a flag.
+
+    True gives a bare switch. None and False leave the flag out.
+    """
     return [
         flag if value is True else f"{flag}={value}"
         for flag, value in values.items()

@@ -21,7 +21,7 @@ _VOCABULARY_PADDING = 1024
 
 
 class _BundledProfile(EngineProfile):
-    """Every figure is the engine's own arithmetic."""
+    """Takes every figure from the engine's own memory arithmetic, so that the two agree."""
 
     def as_run(self, model: ModelFacts) -> ModelFacts:
         limits = [each.bundled.context_tokens or each.context_tokens for each in (model, model.draft) if each]
@@ -53,31 +53,31 @@ class _BundledProfile(EngineProfile):
     def can_split(self, model: ModelFacts, gpus: int) -> bool:
         return gpu_footprint.refusal(dimensions(model), gpus) is None
 
-    def weights_bytes(self, on: ModelSetup) -> int:
+    def weights_bytes(self, setup: ModelSetup) -> int:
         def weights(model: ModelFacts, gpus: int) -> int:
-            sizes, quantization = dimensions(model), _at_load(on.spec, model)
-            if on.gpus:
+            sizes, quantization = dimensions(model), _at_load(setup.spec, model)
+            if setup.gpus:
                 return gpu_footprint.weights_bytes(sizes, gpus, quantization)
             return footprint.weights_bytes(sizes, quantization)
 
         # A draft model is whole on the first GPU, and the fullest GPU sets the cache of all.
-        return weights(on.model, on.gpus) + (weights(on.model.draft, 1) if on.model.draft else 0)
+        return weights(setup.model, setup.gpus) + (weights(setup.model.draft, 1) if setup.model.draft else 0)
 
-    def kv_cache(self, on: ModelSetup) -> KvLayout:
-        dtype = on.spec.engine.kv_cache_dtype or "auto"
+    def kv_cache(self, setup: ModelSetup) -> KvLayout:
+        dtype = setup.spec.engine.kv_cache_dtype or "auto"
 
         def token_bytes(model: ModelFacts, gpus: int) -> int:
-            if on.gpus:
+            if setup.gpus:
                 return gpu_footprint.kv_bytes_per_token(dimensions(model), gpus, dtype)
-            return footprint.kv_bytes_per_token(dimensions(model), dtype, _at_load(on.spec, model))
+            return footprint.kv_bytes_per_token(dimensions(model), dtype, _at_load(setup.spec, model))
 
-        draft_bytes = token_bytes(on.model.draft, 1) if on.model.draft else 0
-        return KvLayout(self.page_tokens, token_bytes(on.model, on.gpus) + draft_bytes)
+        draft_bytes = token_bytes(setup.model.draft, 1) if setup.model.draft else 0
+        return KvLayout(self.page_tokens, token_bytes(setup.model, setup.gpus) + draft_bytes)
 
-    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
-        spec, sizes, draft = on.spec, dimensions(on.model), on.model.draft
+    def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
+        spec, sizes, draft = setup.spec, dimensions(setup.model), setup.model.draft
         guesses = spec.engine.speculative.tokens if spec.engine.speculative else 0
-        if not on.gpus:
+        if not setup.gpus:
             return footprint.overhead_bytes(
                 sizes,
                 seqs,
@@ -86,21 +86,24 @@ class _BundledProfile(EngineProfile):
                 draft=dimensions(draft) if draft else None,
             )
         rows = footprint.logit_rows(seqs, step_tokens, guesses)
-        overhead = gpu_footprint.overhead_bytes(sizes, on.gpus, rows, step_tokens, spec.engine.quantization)
+        overhead = gpu_footprint.overhead_bytes(
+            sizes, setup.gpus, rows, step_tokens, spec.engine.quantization
+        )
         if draft:
             overhead += gpu_footprint.step_bytes(
                 dimensions(draft), 1, seqs, step_tokens, _at_load(spec, draft)
             )
         return overhead
 
-    def index_bytes(self, on: ModelSetup, pool_bytes: int) -> int:
-        if on.gpus:
-            return 0  # It is in the host's memory.
-        sizes, tokens = dimensions(on.model), whole_page_tokens(pool_bytes, self.cache(on))
+    def index_bytes(self, setup: ModelSetup, pool_bytes: int) -> int:
+        if setup.gpus:
+            return 0  # The index is in the host's memory, not the GPU's.
+        sizes, tokens = dimensions(setup.model), whole_page_tokens(pool_bytes, self.cache(setup))
         return footprint.overhead_bytes(sizes, 1, 1, kv_tokens=tokens) - footprint.overhead_bytes(sizes, 1, 1)
 
 
 def _at_load(spec: Spec, model: ModelFacts) -> str | None:
+    """Return the quantisation that the engine applies while loading. A quantised checkpoint gets none."""
     return None if model.quantization else spec.engine.quantization
 
 

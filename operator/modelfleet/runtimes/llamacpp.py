@@ -26,16 +26,21 @@ from modelfleet.sizing.profiles import (
 _MOST_SEQS = 256
 _MICRO_BATCH_TOKENS = 512
 _Q8_BYTES = 34 / 32
-# A file's mean, by the digit in its name, as `Q4_K_M` keeps some matrices at 6 bits.
+# A file's mean bits a weight, by the digit in its name. `Q4_K_M` keeps some matrices at 6 bits.
 _GGUF_BITS = {1: 2.0, 2: 3.2, 3: 4.3, 4: 4.9, 5: 5.8, 6: 6.6, 8: 8.5}
 
 _IMAGE = "ghcr.io/ggml-org/llama.cpp"
 _BUILD = "b9282"
+_NO_KEY = "it would lock the metrics too, so give the gateway keys"
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaCppProfile(EngineProfile):
-    """llama.cpp's library: GGUF files, a slot of the whole context for each request, layers over GPUs."""
+    """Describes an engine built on llama.cpp's library.
+
+    It reads GGUF files, reserves a slot of the whole context for each request, and gives each GPU whole
+    layers.
+    """
 
     process_bytes: int
 
@@ -52,64 +57,65 @@ class LlamaCppProfile(EngineProfile):
     def most_seqs(self, model: ModelFacts) -> int | None:
         return _MOST_SEQS
 
-    def weights_bytes(self, on: ModelSetup) -> int:
+    def weights_bytes(self, setup: ModelSetup) -> int:
         def on_fullest(model: ModelFacts, name: str) -> float:
             bits = None if model.file_format else _bits_in_name(name)
             total = model.parameters.total * bits / 8 if bits else model.weights_bytes.total
             # The output head is whole on one GPU; an input table of its own stays on the host.
             tables = total * model.weights_bytes.embedding / model.weights_bytes.total
-            head = tables / 2 if on.gpus and not model.tied_embeddings else tables
-            return head + (total - tables) * _share_of_layers(model, on.gpus)
+            head = tables / 2 if setup.gpus and not model.tied_embeddings else tables
+            return head + (total - tables) * _share_of_layers(model, setup.gpus)
 
-        speculative, draft = on.spec.engine.speculative, on.model.draft
+        speculative, draft = setup.spec.engine.speculative, setup.model.draft
         drafts = on_fullest(draft, speculative.model or "") if draft and speculative else 0
-        return int(on_fullest(on.model, on.spec.model) + drafts)
+        return int(on_fullest(setup.model, setup.spec.model) + drafts)
 
-    def kv_cache(self, on: ModelSetup) -> KvLayout:
+    def kv_cache(self, setup: ModelSetup) -> KvLayout:
         def token_bytes(model: ModelFacts, layers: int) -> int:
             values = model.latent_size or 2 * model.kv_heads * model.head_dim
-            element_bytes = _Q8_BYTES if on.spec.engine.kv_cache_dtype == "int8" else 2
-            return int(values * element_bytes * layers * _share_of_layers(model, on.gpus))
+            element_bytes = _Q8_BYTES if setup.spec.engine.kv_cache_dtype == "int8" else 2
+            return int(values * element_bytes * layers * _share_of_layers(model, setup.gpus))
 
-        model, draft = on.model, on.model.draft
+        model, draft = setup.model, setup.model.draft
         return KvLayout(
             self.page_tokens,
             token_bytes(model, model.full_layers) + (token_bytes(draft, draft.layers) if draft else 0),
             token_bytes(model, model.window_layers),
             model.window_tokens + _MICRO_BATCH_TOKENS,
             # States are kept in float32.
-            int(2 * model.state_bytes * model.state_layers * _share_of_layers(model, on.gpus)),
+            int(2 * model.state_bytes * model.state_layers * _share_of_layers(model, setup.gpus)),
         )
 
     def tokens_in_flight(self, step_tokens: int) -> int:
         return 0
 
-    def scratch_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
-        return seqs * self.kv_cache(on).sequence_bytes(step_tokens)
+    def scratch_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
+        return seqs * self.kv_cache(setup).sequence_bytes(step_tokens)
 
     def micro_batch_tokens(self, model: ModelFacts, step_tokens: int) -> int:
         return min(step_tokens, _MICRO_BATCH_TOKENS) if model.task == "generate" else step_tokens
 
-    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
-        total = self.process_bytes if not on.gpus else GIB // 2
-        for model in (each for each in (on.model, on.model.draft) if each):
+    def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
+        total = self.process_bytes if not setup.gpus else GIB // 2
+        for model in (each for each in (setup.model, setup.model.draft) if each):
             tokens = self.micro_batch_tokens(model, step_tokens)
             # Its buffer is made for a step in which every token needs logits.
             widths = model.vocab_size * bool(model.full_layers) + 3 * model.intermediate_size
             total += 4 * tokens * (widths + 8 * model.hidden_size)
             if model.task != "generate":
                 total += 8 * tokens * tokens  # The attention mask.
-            if not on.gpus:
+            if not setup.gpus:
                 total += model.vocab_size * (600 + 24 * seqs)  # The tokenizer, and each slot's sampler.
         return total
 
 
 def _share_of_layers(model: ModelFacts, gpus: int) -> float:
-    """On the fullest GPU. The head counts as one more layer when they are dealt out."""
+    """Return the share of the layers that the fullest GPU holds. The output head counts as one more layer."""
     return min(1, ceil_div(model.layers + 1, gpus or 1) / model.layers)
 
 
 def _bits_in_name(model: str) -> float | None:
+    """Return the mean bits a weight that a GGUF name such as `Q4_K_M` implies, if it has one."""
     named = re.search(r"[:._-]I?Q(\d)_", model, re.IGNORECASE)
     return _GGUF_BITS.get(int(named[1])) if named else None
 
@@ -146,15 +152,14 @@ def _arguments(launch: Launch) -> list[str]:
         "--threads": math.ceil(shape.cpu_cores),
         "--gpu-layers": "all" if shape.gpu else 0,
         "--fit": "off",
-        # It would keep up to 8 GiB of old prompts in the host's memory.
+        # By default it keeps up to 8 GiB of old prompts in the host's memory.
         "--cache-ram": 0,
     }
     # Its Jinja templates bring their own tool-call and reasoning parsers.
     switches = ["--no-kv-unified", "--jinja", "--metrics", "--offline", "--no-webui", "--no-slots"]
     if not shape.gpu:
-        values["--ctx-checkpoints"] = (
-            0  # Copies of each slot's window, which the memory limit has no room for.
-        )
+        # Checkpoints are copies of each slot's window, which the memory limit has no room for.
+        values["--ctx-checkpoints"] = 0
     elif shape.gpu.resource.startswith("nvidia.com/") and not engine.image:
         # Unless its devices are named, it runs on the CPU when the driver is missing.
         values["--device"] = ",".join(f"CUDA{index}" for index in range(shape.gpu.count))
@@ -195,7 +200,7 @@ RUNTIME = Runtime(
             "-hft --hf-token": "use tokenSecretRef",
             "-a --alias": FIXED_NAME,
             "--host --port --api-prefix --ssl-key-file --ssl-cert-file": f"{FIXED_PORT}, in plain HTTP",
-            "--api-key --api-key-file": "it would lock the metrics too, so give the gateway keys",
+            "--api-key --api-key-file": _NO_KEY,
             "-c --ctx-size -kvu --kv-unified": "use engine.maxModelLen",
             "-np --parallel": "use engine.maxNumSeqs",
             "-b --batch-size -ub --ubatch-size": "use engine.maxNumBatchedTokens",
@@ -207,8 +212,8 @@ RUNTIME = Runtime(
             "--spec-type -md --model-draft --spec-draft-model --spec-draft-n-max": "use engine.speculative",
         }
     ),
-    planned_variables={"LLAMA_API_KEY": "it would lock the metrics too, so give the gateway keys"},
-    # It cuts its streams on SIGTERM.
+    planned_variables={"LLAMA_API_KEY": _NO_KEY},
+    # llama.cpp cuts its streams on SIGTERM, so the sidecar delays the signal.
     sidecar=SidecarNeeds(),
     metrics=MetricNames(
         waiting=("llamacpp:requests_deferred",),

@@ -1,4 +1,7 @@
-"""Ollama. It starts with no model and exports no metrics: a sidecar loads one, and the gateway counts."""
+"""Ollama's server. It starts with no model, so the sidecar loads one.
+
+It exports no metrics, so its load is taken from the gateway's counts.
+"""
 
 import json
 import math
@@ -24,7 +27,7 @@ _SERIAL_TYPES = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotron_h
 
 _MODELS = "/tmp/ollama"
 _ALL_LAYERS = 999
-# It can't read a GGUF file's Jinja template, and knows few of them by sight. These are Go templates.
+# Ollama can't run a GGUF file's Jinja template, and recognises few of them. These are Go templates.
 _TEMPLATES = {
     "chatml": "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
     "<|im_start|>assistant\n",
@@ -35,7 +38,7 @@ _TEMPLATES = {
     "mistral": '{{ range .Messages }}{{ if eq .Role "assistant" }}{{ .Content }}</s>'
     "{{ else }}[INST] {{ .Content }}[/INST]{{ end }}{{ end }}",
 }
-# Its own code for ChatML with tools, by the style of the calls and whether the model reasons.
+# Ollama's built-in renderers for ChatML with tools, by the style of the calls and whether the model reasons.
 _BUILT_IN = {
     ("hermes", False): "qwen3-vl-instruct",
     ("hermes", True): "qwen3-vl-thinking",
@@ -53,7 +56,7 @@ class _OllamaProfile(LlamaCppProfile):
         return super().refusal(spec, model)
 
     def most_seqs(self, model: ModelFacts) -> int | None:
-        """It runs these one request at a time, whatever it is told."""
+        """Return 1 for the models that Ollama runs one request at a time, whatever it is told."""
         is_serial = model.task == "embed" or model.state_layers or model.model_type.startswith(_SERIAL_TYPES)
         return 1 if is_serial else super().most_seqs(model)
 
@@ -101,7 +104,10 @@ def _environment(launch: Launch) -> dict[str, str]:
 
 
 def _chat_format(launch: Launch) -> Json | None:
-    """Empty if Ollama must recognise the template itself, and None for a model that has none."""
+    """Return how Ollama should format a chat: with a built-in renderer, or with a Go template.
+
+    The result is empty if Ollama must recognise the template itself, and None if the model has no template.
+    """
     if not (chat := launch.facts.chat):
         return None
     if chat.turns == "chatml" and (name := _BUILT_IN.get((chat.tools or "", bool(chat.reasoning)))):
@@ -110,6 +116,7 @@ def _chat_format(launch: Launch) -> Json | None:
 
 
 def _model(launch: Launch) -> Json:
+    """Describe the model for the sidecar to load. The keys are the fields of agents.engines.Ollama."""
     shape = launch.shape
     return {
         "name": launch.served_name,
@@ -146,7 +153,7 @@ RUNTIME = Runtime(
     ),
     probes=lambda _: Probes("/", "/", "/"),
     sidecar=SidecarNeeds(lambda launch: [f"--ollama={json.dumps(_model(launch))}"], loads_model=True),
-    # That it answers is all that a scrape learns.
+    # With no metrics to read, a scrape only learns that the server answers.
     metrics_path="/",
     metrics=MetricNames(),
     longest_name=80,

@@ -43,10 +43,10 @@ _REASONING_PARSERS = {
 
 
 class _SglangProfile(GpuOnlyProfile):
-    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
-        """No less than SGLang sets aside when it picks the static fraction itself."""
-        own_mib = 512 + 1.5 * max(step_tokens, 2048) + 2 * min(seqs, _GRAPH_SEQS) + 128 * on.gpus
-        return max(int(own_mib * MIB), super().overhead_bytes(on, seqs, step_tokens))
+    def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
+        """Reserve at least what SGLang sets aside when it picks the static fraction itself."""
+        own_mib = 512 + 1.5 * max(step_tokens, 2048) + 2 * min(seqs, _GRAPH_SEQS) + 128 * setup.gpus
+        return max(int(own_mib * MIB), super().overhead_bytes(setup, seqs, step_tokens))
 
 
 _PROFILE = _SglangProfile(
@@ -95,7 +95,7 @@ def _arguments(launch: Launch) -> list[str]:
         "--enable-metrics": True,
     }
     if speculative := engine.speculative:
-        # Its count includes the token that the guesses follow.
+        # SGLang's count includes the token that comes before the guesses.
         values |= {
             "--speculative-algorithm": "NGRAM",
             "--speculative-num-draft-tokens": speculative.tokens + 1,
@@ -111,7 +111,7 @@ def _arguments(launch: Launch) -> list[str]:
 
 
 def _static_fraction(launch: Launch) -> float:
-    """The share of the card for weights and KV cache: what the engine may take, less its overhead."""
+    """Return the card's share for weights and KV cache: what the engine may take, less its overhead."""
     shape = launch.shape
     assert shape.gpu
     assert shape.gpu.memory_bytes
@@ -120,6 +120,7 @@ def _static_fraction(launch: Launch) -> float:
 
 
 def _named(name: str) -> tuple[str, ...]:
+    """Return both spellings of a metric's name, since SGLang's prefix differs between releases."""
     return f"sglang:{name}", f"sglang_{name}"
 
 

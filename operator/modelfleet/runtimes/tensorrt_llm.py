@@ -34,9 +34,9 @@ _LARGEST_FRACTION = 0.99
 
 
 class _TensorRtProfile(GpuOnlyProfile):
-    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
-        """A guess: a PyTorch engine's, and a GiB for its kernels' workspaces."""
-        return super().overhead_bytes(on, seqs, step_tokens) + GIB
+    def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
+        """Add 1 GiB for its kernels' workspaces to a PyTorch engine's overhead. This is a guess."""
+        return super().overhead_bytes(setup, seqs, step_tokens) + GIB
 
 
 _PROFILE = _TensorRtProfile(
@@ -75,7 +75,7 @@ def _arguments(launch: Launch) -> list[str]:
 
 
 def _free_fraction(launch: Launch) -> float:
-    """The KV cache's share of what the weights and the overhead leave of the card."""
+    """Return the KV cache's share of the memory that the weights and the overhead leave free."""
     gpu, pool_bytes = launch.shape.gpu, launch.shape.kv_cache_bytes
     assert gpu
     assert gpu.memory_bytes
@@ -102,7 +102,7 @@ RUNTIME = Runtime(
     command=("trtllm-serve", "serve"),
     arguments=_arguments,
     config=_config,
-    # Those with no dashes are the keys of `--set`.
+    # The names with no dashes are the keys of `--set`.
     planned_flags=each_of(
         {
             "model": "use model",

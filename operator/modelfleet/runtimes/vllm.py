@@ -42,7 +42,7 @@ _REASONING_PARSERS = {
 
 
 class _VllmProfile(EngineProfile):
-    """vLLM 0.32, or the release that the tag of `engine.image` names."""
+    """Describes vLLM 0.32, or the release that the tag of `engine.image` names."""
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
         return draft_refusal(model) or super().refusal(spec, model)
@@ -62,11 +62,13 @@ class _VllmProfile(EngineProfile):
         even = padded_vocabulary % gpus == 0 and model.intermediate_size % gpus == 0
         return even and super().can_split(model, gpus)
 
-    def kv_cache(self, on: ModelSetup) -> KvLayout:
-        page_tokens = self.page_tokens if on.gpus else 128
-        cache = gpu_cache(on.model, on.gpus or 1, kv_element_bytes(on.spec, on.model), page_tokens)
+    def kv_cache(self, setup: ModelSetup) -> KvLayout:
+        page_tokens = self.page_tokens if setup.gpus else 128
+        cache = gpu_cache(
+            setup.model, setup.gpus or 1, kv_element_bytes(setup.spec, setup.model), page_tokens
+        )
         # A recurrent state is kept once more for the prefix cache, and once for each guessed token.
-        engine = on.spec.engine
+        engine = setup.spec.engine
         copies = (
             1
             + (engine.prefix_caching is not False)
@@ -74,25 +76,25 @@ class _VllmProfile(EngineProfile):
         )
         return replace(cache, state_bytes=cache.state_bytes * copies)
 
-    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
-        release = _release(on.spec)
-        activations = activation_bytes(on, seqs, step_tokens, 15 if release >= (0, 17) else 39)
-        if not on.gpus:
+    def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
+        release = _release(setup.spec)
+        activations = activation_bytes(setup, seqs, step_tokens, 15 if release >= (0, 17) else 39)
+        if not setup.gpus:
             return activations + int(2.5 * GIB)
         # NCCL and the like took 0.5 GiB up to 0.18 and 2.1 on 0.19. Later releases are given the
         # mean of the two, so that the margin covers either.
         shared_gib = 0.5 if release < (0, 19) else 2.1 if release == (0, 19) else 1.3
         graphs_gib = 0.6 if release >= (0, 21) else 0
-        return activations + int(((shared_gib if on.gpus > 1 else 0.2) + graphs_gib) * GIB)
+        return activations + int(((shared_gib if setup.gpus > 1 else 0.2) + graphs_gib) * GIB)
 
     def tokens_in_flight(self, step_tokens: int) -> int:
         return 2 * step_tokens  # It schedules a step while the last one runs.
 
-    def capacity_tokens(self, on: ModelSetup, pool_bytes: int, context: int, step_tokens: int) -> int:
-        cache = self.cache(on)
-        if _release(on.spec) <= (0, 19) and cache.token_bytes:
+    def capacity_tokens(self, setup: ModelSetup, pool_bytes: int, context: int, step_tokens: int) -> int:
+        cache = self.cache(setup)
+        if _release(setup.spec) <= (0, 19) and cache.token_bytes:
             return whole_page_tokens(pool_bytes, cache)  # These count no saving from windows.
-        return super().capacity_tokens(on, pool_bytes, context, step_tokens)
+        return super().capacity_tokens(setup, pool_bytes, context, step_tokens)
 
 
 def _release(spec: Spec) -> tuple[int, int]:
@@ -125,7 +127,7 @@ def _arguments(launch: Launch) -> list[str]:
         "--reasoning-parser": _REASONING_PARSERS.get(launch.chat.reasoning or ""),
     }
     if not (launch.generates or shape.gpu):
-        # Left alone, it would take most of the node's memory for a cache.
+        # By default vLLM would take most of the node's memory for a cache.
         scratch_bytes = _PROFILE.scratch_bytes(launch.setup, shape.max_num_seqs, shape.max_num_batched_tokens)
         own["--kv-cache-memory-bytes"] = max(MIB, scratch_bytes)
     return shared_arguments(launch) + flags(own)
@@ -134,7 +136,7 @@ def _arguments(launch: Launch) -> list[str]:
 def _environment(launch: Launch) -> dict[str, str]:
     found = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     if not launch.shape.gpu:
-        # Left alone, it pins a thread to each core of the node.
+        # By default vLLM pins a thread to each core of the node.
         found |= {
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "OMP_NUM_THREADS": str(math.ceil(launch.shape.cpu_cores)),

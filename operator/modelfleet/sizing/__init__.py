@@ -1,1 +1,1 @@
-"""Model facts, traffic and GPUs in; a plan out. No I/O."""
+"""Turns a model's facts, its traffic and the available GPUs into a plan."""

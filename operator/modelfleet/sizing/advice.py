@@ -1,6 +1,7 @@
-"""What to change, and its effect: memory, then context, then the batch ceiling, and quantisation last.
+"""Suggests changes that would make a replica fit or hold more requests.
 
-Each figure comes from planning again with that one change.
+Memory comes first, then the context, then the batch limits, and quantisation last. Each figure comes from
+planning again with that one change.
 """
 
 from collections.abc import Iterator
@@ -34,16 +35,17 @@ class _Adviser:
 
     @property
     def spec(self) -> Spec:
-        return self.replica.on.spec
+        return self.replica.setup.spec
 
     def refit(self, model: ModelFacts | None = None, **engine: Any) -> ReplicaFit:
         spec = self.spec.model_copy(update={"engine": self.spec.engine.model_copy(update=engine)})
-        model, profile = model or self.replica.on.model, self.replica.profile
+        model, profile = model or self.replica.setup.model, self.replica.profile
         if self.card is None:
             return fit_on_cpu(spec, model, profile)
-        return fit_on_card(spec, model, profile, self.card, self.replica.on.gpus)
+        return fit_on_card(spec, model, profile, self.card, self.replica.setup.gpus)
 
     def effect(self, change: str, after: ReplicaFit) -> str | None:
+        """Describe what a change gains, or return None if it does not fit or gains too little."""
         before = self.replica
         if after.short_bytes:
             return None
@@ -57,7 +59,7 @@ class _Adviser:
 
     def memory(self, other_cards: list[Card], node_gpus: int) -> Iterator[str | None]:
         replica, card = self.replica, self.card
-        model, profile, gpus = replica.on.model, replica.profile, replica.on.gpus
+        model, profile, gpus = replica.setup.model, replica.profile, replica.setup.gpus
         if card is None:
             if replica.short_bytes:
                 cpu = self.spec.hardware.cpu and self.spec.hardware.cpu.model_copy(update={"memory": None})
@@ -67,7 +69,7 @@ class _Adviser:
                     self.spec.model_copy(update={"hardware": hardware, "pod": pod}), model, profile
                 )
                 least = ceil_div(replica.budget_bytes + replica.short_bytes, MIB)
-                while fit_replica(replica.on, profile, replica.speed, least * MIB).short_bytes:
+                while fit_replica(replica.setup, profile, replica.speed, least * MIB).short_bytes:
                     least += max(1, least // 1000)  # More memory has a little more overhead.
                 usual = planned.budget_bytes // MIB
                 limits = self.spec.pod.resources.limits if self.spec.pod.resources else {}
@@ -107,7 +109,7 @@ class _Adviser:
         replica, engine = self.replica, self.spec.engine
         if not replica.short_bytes and replica.limited_by == "maxNumSeqs":
             seqs = min(2 * replica.seqs, replica.held_by_memory)
-            seqs = min(seqs, replica.profile.most_seqs(replica.on.model) or seqs)
+            seqs = min(seqs, replica.profile.most_seqs(replica.setup.model) or seqs)
             if replica.replicas() > 1 and seqs <= replica.step_tokens:
                 yield self.effect(f"maxNumSeqs {seqs}", self.refit(max_num_seqs=seqs))
             return
@@ -119,7 +121,7 @@ class _Adviser:
             yield self.effect(f"maxNumBatchedTokens {after.step_tokens}", after)
 
     def quantization(self) -> Iterator[str | None]:
-        model, profile = self.replica.on.model, self.replica.profile
+        model, profile = self.replica.setup.model, self.replica.profile
         if kv_element_bytes(self.spec, model) > 1 and self.replica.generates:
             for dtype in [each for each in ("fp8", "int8") if each in profile.kv_cache_dtypes][:1]:
                 yield self.effect(f"kvCacheDtype {dtype}", self.refit(kv_cache_dtype=dtype))
@@ -151,7 +153,7 @@ def _in_four_bits(model: ModelFacts) -> ModelFacts:
 
 def advise(replica: ReplicaFit, card: Card | None, other_cards: list[Card], node_gpus: int) -> list[str]:
     adviser = _Adviser(replica, card)
-    if card is None and cpu_memory_bytes(replica.on.spec) is None:
+    if card is None and cpu_memory_bytes(replica.setup.spec) is None:
         return []  # Its memory was planned to suit, so nothing binds it.
     kinds = (
         adviser.memory(other_cards, node_gpus),

@@ -1,11 +1,11 @@
-"""Each way to lay a replica on the hardware, and the order in which they are preferred."""
+"""Lists the ways to put a replica on the hardware, and ranks them."""
 
 import math
 from dataclasses import dataclass
 
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import GIB, format_bytes, memory_bytes
-from modelfleet.hardware.cards import AMD, Card
+from modelfleet.hardware.cards import AMD, Card, Speed
 from modelfleet.hardware.placement import quantity
 from modelfleet.hardware.supply import Offer, Supply
 from modelfleet.model.facts import ModelFacts
@@ -20,7 +20,10 @@ _USEFUL_REQUESTS = 4
 
 
 def memory_utilization(spec: Spec, card: Card) -> float:
-    """By default, leaves room for the CUDA context, and on a shared card for the other pods."""
+    """Return the share of the card that the engine may take.
+
+    The default leaves room for the CUDA context and, on a shared card, for the other pods.
+    """
     room = 1 / card.sharers - _CUDA_CONTEXT_BYTES / card.usable_bytes
     planned = max(0.01, math.floor(100 * min(_UTILIZATION / card.sharers, room) + 1e-9) / 100)
     return spec.engine.gpu_memory_utilization or planned
@@ -36,21 +39,29 @@ def cpu_cores(spec: Spec) -> float:
 
 
 def cpu_memory_bytes(spec: Spec) -> int | None:
-    """The memory that the spec gives a replica. A limit under `pod.resources` binds it as well."""
+    """Return the lower of `hardware.cpu.memory` and the memory limit in `pod.resources`, if either is set."""
     cpu, resources = spec.hardware.cpu, spec.pod.resources
     asked = memory_bytes(cpu.memory) if cpu and cpu.memory else None
     limit = int(quantity(resources.limits.get("memory", 0))) if resources else 0
     return min((amount for amount in (asked, limit or None) if amount is not None), default=None)
 
 
+def speed_on_cpu(spec: Spec, model: ModelFacts, cores: float) -> Speed:
+    return cpu_speed(cores, quantized=bool(spec.engine.quantization or model.quantization))
+
+
 def fit_on_cpu(spec: Spec, model: ModelFacts, profile: EngineProfile) -> ReplicaFit:
-    on, memory = ModelSetup(spec, model, 0), cpu_memory_bytes(spec)
-    speed = cpu_speed(cpu_cores(spec), quantized=bool(spec.engine.quantization or model.quantization))
-    return fit_cpu_replica(on, profile, speed) if memory is None else fit_replica(on, profile, speed, memory)
+    setup, memory = ModelSetup(spec, model, 0), cpu_memory_bytes(spec)
+    speed = speed_on_cpu(spec, model, cpu_cores(spec))
+    return (
+        fit_cpu_replica(setup, profile, speed)
+        if memory is None
+        else fit_replica(setup, profile, speed, memory)
+    )
 
 
 def splits_groups(model: ModelFacts, profile: EngineProfile, gpus: int) -> bool:
-    """Whether a GPU's share of a layer would end inside a group of weights that share a scale."""
+    """Return True if a GPU's share of a layer would end inside a group of weights that share a scale."""
     packed = model.quantization
     if gpus == 1 or profile.cuts_groups or not packed or not packed.group_size or packed.method == "mxfp4":
         return False
@@ -60,16 +71,18 @@ def splits_groups(model: ModelFacts, profile: EngineProfile, gpus: int) -> bool:
 
 @dataclass(frozen=True)
 class Candidate:
+    """One choice of hardware: a kind of card, and a replica fitted on some number of them."""
+
     offer: Offer
     preference: int
-    """Its place in `hardware.gpus`."""
+    """The card's place in `hardware.gpus`."""
     replica: ReplicaFit
     gpu_price: float | None
     quota_gpus: int | None
 
     @property
     def gpus(self) -> int:
-        return self.replica.on.gpus
+        return self.replica.setup.gpus
 
     @property
     def total_gpus(self) -> int:
@@ -85,8 +98,8 @@ class Candidate:
 
     @property
     def first_replicas(self) -> int:
-        """What the service will ask the scheduler for."""
-        spec, planned = self.replica.on.spec, self.replica.replicas()
+        """The replicas that the service will start with, within its own bounds."""
+        spec, planned = self.replica.setup.spec, self.replica.replicas()
         bounded = max(
             min(planned, spec.autoscaling.max_replicas or planned), spec.autoscaling.min_replicas or 0
         )
@@ -100,13 +113,19 @@ class Candidate:
 
     @property
     def is_cramped(self) -> bool:
-        """With no traffic to meet, the cheapest replica that merely starts would be of little use."""
-        replica, on = self.replica, self.replica.on
-        cut = replica.context < wanted_context(on.spec, on.model, replica.profile)
+        """Whether a replica planned with no traffic has a shortened context or holds few requests.
+
+        Without this, the cheapest replica that merely starts would win, and be of little use.
+        """
+        replica, setup = self.replica, self.replica.setup
+        cut = replica.context < wanted_context(setup.spec, setup.model, replica.profile)
         return not replica.demand.volume_given and (cut or replica.held_by_memory < _USEFUL_REQUESTS)
 
     def merits(self) -> list[tuple[float, str]]:
-        """What decides between choices that fit, weightiest first: a figure to keep low, and its meaning."""
+        """List what decides between choices that fit, the most important first.
+
+        Each entry is a figure, where lower is better, and the reason to give if the choice loses on it.
+        """
         replica, startable = self.replica, self.startable_replicas
         takes = f"takes {self.total_gpus} GPU{'s' * (self.total_gpus > 1)}"
         memory = self.total_gpus * self.offer.card.memory_bytes // self.offer.card.sharers
@@ -142,7 +161,7 @@ class Candidate:
 def choices_on(
     offer: Offer, preference: int, spec: Spec, model: ModelFacts, profile: EngineProfile, supply: Supply
 ) -> list[Candidate] | str:
-    """Each valid count of this card, or why there is none."""
+    """Return a candidate for each valid count of this card, or the reason why there is none."""
     card, given = offer.card, spec.hardware.gpus_per_replica
     if refusal := profile.card_refusal(model, card.compute_capability):
         return refusal

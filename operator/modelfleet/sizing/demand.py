@@ -51,7 +51,7 @@ class Demand:
         return prompt + (self.output_tokens if self.output_given else min(1, self.output_tokens))
 
     def within(self, context: int) -> Self:
-        """Assumed counts shrink to fit a short context; given ones stay."""
+        """Shrink the assumed token counts to fit a short context. Counts that the spec gives stay."""
         if self.tokens <= context or self.least_tokens > context:
             return self
         if self.prompt_given:
@@ -80,7 +80,11 @@ def read_demand(spec: Spec, model: ModelFacts | None = None) -> Demand:
 
 
 def wanted_context(spec: Spec, model: ModelFacts, profile: EngineProfile) -> int:
-    """The context to have if memory allows. Token counts are means, so many requests are longer."""
+    """Return the context length to use if memory allows.
+
+    The spec's token counts are means, so it leaves room for longer requests. Raises Unplannable if the spec
+    asks for more than the model or `engine.maxModelLen` allows.
+    """
     demand, given, limit = read_demand(spec, model), spec.engine.max_model_len, model.context_tokens
     if given and limit and given > limit and not profile.extends_context(spec):
         raise Unplannable(

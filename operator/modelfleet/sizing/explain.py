@@ -1,4 +1,4 @@
-"""A planned replica as `status.plan`: its figures, and in words what was assumed and what may fail."""
+"""Turns a fitted replica into `status.plan`: its figures, its assumptions and its warnings."""
 
 from collections.abc import Iterator
 
@@ -17,17 +17,17 @@ _BITS_AT_LOAD = {"int8": 8, "fp8": 8, "int4": 4}
 
 
 def explain(replica: ReplicaFit, gpu: GpuShape | None, gpu_price: float | None) -> Plan:
-    """For a replica that is short of memory: the same figures, and no replicas."""
-    on, profile, fits = replica.on, replica.profile, not replica.short_bytes
+    """Build the plan. A replica that is short of memory gets the same figures, and no replicas."""
+    setup, profile, fits = replica.setup, replica.profile, not replica.short_bytes
     pool = max(replica.pool_bytes, 0) if replica.generates else 0
-    tokens = profile.capacity_tokens(on, pool, replica.context, replica.step_tokens) if pool else 0
+    tokens = profile.capacity_tokens(setup, pool, replica.context, replica.step_tokens) if pool else 0
     if pool and fits and not profile.paged:
         pool, tokens = replica.context_bytes, replica.seqs * replica.context
     replicas = replica.replicas() if fits else 0
     return Plan(
         runtime=profile.name,
         gpu=gpu.name if gpu else None,
-        gpus_per_replica=on.gpus,
+        gpus_per_replica=setup.gpus,
         replicas=replicas,
         concurrency=replica.concurrency(),
         concurrency_per_replica=replica.holds if fits else 0,
@@ -45,14 +45,16 @@ def explain(replica: ReplicaFit, gpu: GpuShape | None, gpu_price: float | None) 
         memory_bytes=gpu.memory_bytes if gpu else replica.budget_bytes,
         gpu_memory_utilization=gpu.memory_utilization if gpu else None,
         limited_by=replica.limited_by if fits else "memory",
-        price_per_hour=round(gpu_price * on.gpus * replicas, 4) if fits and gpu_price is not None else None,
+        price_per_hour=round(gpu_price * setup.gpus * replicas, 4)
+        if fits and gpu_price is not None
+        else None,
         assumptions=[*_model_assumptions(replica), *(_traffic_assumptions(replica) if fits else ())],
         warnings=[*_model_warnings(replica), *(_traffic_warnings(replica, gpu) if fits else ())],
     )
 
 
 def _rule_of_thumb_bytes(replica: ReplicaFit) -> int:
-    spec, model = replica.on.spec, replica.on.model
+    spec, model = replica.setup.spec, replica.setup.model
     bits = (
         model.quantization.bits
         if model.quantization
@@ -63,12 +65,12 @@ def _rule_of_thumb_bytes(replica: ReplicaFit) -> int:
     return rule_of_thumb_bytes(model.parameters.total, bits, token_bytes, tokens)
 
 
-def format_seconds(seconds: float) -> str:
+def _format_seconds(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
 def _model_assumptions(replica: ReplicaFit) -> Iterator[str]:
-    model = replica.on.model
+    model = replica.setup.model
     for doubt in (*model.estimates, *(model.draft.estimates if model.draft else ())):
         yield f"This plan is an estimate: {doubt}."
     if not replica.generates:
@@ -88,7 +90,7 @@ def _model_assumptions(replica: ReplicaFit) -> Iterator[str]:
 
 
 def _traffic_assumptions(replica: ReplicaFit) -> Iterator[str]:
-    demand, spec = replica.demand, replica.on.spec
+    demand, spec = replica.demand, replica.setup.spec
     if not demand.volume_given:
         held = f"{replica.holds} requests of {demand.tokens} tokens"
         yield f"No traffic was given, so one replica is planned. It holds {held}."
@@ -105,7 +107,7 @@ def _traffic_assumptions(replica: ReplicaFit) -> Iterator[str]:
     if guesses:
         yield f"Defaults for traffic: {', '.join(guesses)}."
     if demand.qps and not demand.response_seconds:
-        yield f"responseSeconds is estimated at {format_seconds(replica.response_seconds)}."
+        yield f"responseSeconds is estimated at {_format_seconds(replica.response_seconds)}."
     if demand.qps and replica.roofline and replica.replicas() > replica.replicas_to_hold():
         rate = replica.roofline.requests_per_second(replica.holds)
         yield (
@@ -116,20 +118,20 @@ def _traffic_assumptions(replica: ReplicaFit) -> Iterator[str]:
 
 
 def _model_warnings(replica: ReplicaFit) -> Iterator[str]:
-    on = replica.on
-    if on.model.estimates:
-        yield f"These figures are an estimate and may be far off: {on.model.estimates[0]}."
-    if on.gpus and splits_groups(on.model, replica.profile, on.gpus):
+    setup = replica.setup
+    if setup.model.estimates:
+        yield f"These figures are an estimate and may be far off: {setup.model.estimates[0]}."
+    if setup.gpus and splits_groups(setup.model, replica.profile, setup.gpus):
         yield (
-            f"Over {on.gpus} GPUs the checkpoint's quantisation groups don't divide evenly, and the engine "
-            "may refuse to load it. Leave hardware.gpusPerReplica out to have a count that does."
+            f"Over {setup.gpus} GPUs the checkpoint's quantisation groups don't divide evenly, and the "
+            "engine may refuse to load it. Leave hardware.gpusPerReplica out to have a count that does."
         )
 
 
 def _traffic_warnings(replica: ReplicaFit, gpu: GpuShape | None) -> Iterator[str]:
-    demand, spec, roofline = replica.demand, replica.on.spec, replica.roofline
+    demand, spec, roofline = replica.demand, replica.setup.spec, replica.roofline
     hardware = f"{gpu.count} x {gpu.name}" if gpu else "this CPU"
-    wanted = wanted_context(spec, replica.on.model, replica.profile)
+    wanted = wanted_context(spec, replica.setup.model, replica.profile)
     if replica.context < wanted:
         yield f"maxModelLen is {replica.context}, where {wanted} would suit; longer requests are refused."
     if replica.context_bytes > replica.safe_pool_bytes:
@@ -138,12 +140,12 @@ def _traffic_warnings(replica: ReplicaFit, gpu: GpuShape | None) -> Iterator[str
     for name, seconds in replica.missed_slos.items():
         yield (
             f"slo.{name} of {getattr(spec.slo, name)} is out of reach: {hardware} takes about "
-            f"{format_seconds(seconds)} for a lone request."
+            f"{_format_seconds(seconds)} for a lone request."
         )
     if roofline and demand.response_seconds and demand.response_seconds < roofline.response_seconds(1):
         yield (
             f"responseSeconds of {demand.response_seconds:g} is out of reach: {hardware} takes about "
-            f"{format_seconds(roofline.response_seconds(1))} for a lone request, so more will be in flight."
+            f"{_format_seconds(roofline.response_seconds(1))} for a lone request, so more will be in flight."
         )
     if not roofline and (demand.qps or spec.slo.ttft or spec.slo.tpot):
         yield (

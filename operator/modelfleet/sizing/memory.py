@@ -18,7 +18,10 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def gpu_weights_bytes(model: ModelFacts, gpus: int, bytes_at_load: float | None = None) -> int:
-    """`bytes_at_load` is what a weight takes when the engine quantises it while loading."""
+    """Return the size of the weights on each GPU.
+
+    `bytes_at_load` is the size of one weight if the engine quantises it while loading.
+    """
     parts = model.weights_bytes
     if bytes_at_load and not model.quantization:
         packed = {name: int(getattr(model.parameters, name) * bytes_at_load) for name in QUANTIZED_PARTS}
@@ -38,30 +41,33 @@ def gpu_weights_bytes(model: ModelFacts, gpus: int, bytes_at_load: float | None 
 
 @dataclass(frozen=True)
 class KvLayout:
-    """What a sequence takes from the pool, on each GPU."""
+    """The memory that a sequence takes from the KV cache, on each GPU."""
 
     page_tokens: int
     full_bytes: int
-    """A token, over all the layers that keep every token."""
+    """The size of one token, summed over the layers that keep every token."""
     window_bytes: int = 0
-    """A token, over all the layers that keep a window."""
+    """The size of one token, summed over the layers that keep a sliding window."""
     window_tokens: int = 0
     state_bytes: int = 0
-    """A sequence, over all the recurrent layers."""
+    """The size of one sequence's state, summed over the recurrent layers."""
 
     @property
     def token_bytes(self) -> int:
         return self.full_bytes + self.window_bytes
 
     def sequence_bytes(self, tokens: int, step_tokens: int = 0) -> int:
-        """A window also keeps the tokens of a step under way, and may straddle one more page."""
+        """Return the size of a sequence of this many tokens, in whole pages.
+
+        A sliding window also keeps the tokens of a step under way, and may straddle one more page.
+        """
         window = round_up(self.window_tokens + step_tokens, self.page_tokens) + self.page_tokens
         kept = round_up(tokens, self.page_tokens)
         return kept * self.full_bytes + min(kept, window) * self.window_bytes + self.state_bytes
 
 
 def gpu_cache(model: ModelFacts, gpus: int, element_bytes: int, page_tokens: int) -> KvLayout:
-    """The layout of an engine that draws every kind of layer's pages from one pool, as vLLM does."""
+    """Return the layout for an engine that takes every kind of layer's pages from one pool, as vLLM does."""
     # An MLA latent is whole on every GPU, and KV heads are repeated once GPUs outnumber them.
     values = model.latent_size or 2 * ceil_div(model.kv_heads, gpus) * model.head_dim
     layer_bytes = values * element_bytes
@@ -82,7 +88,7 @@ def gpu_cache(model: ModelFacts, gpus: int, element_bytes: int, page_tokens: int
 
 
 def _in_equal_groups(*counts: int) -> list[int]:
-    """Layers share pages in groups of one size, and each kind's last group is padded."""
+    """Pad each kind's count of layers to whole groups, since layers share pages in groups of one size."""
     fewest, most = min(filter(None, counts), default=1), max(counts)
     group = most if fewest <= most < 1.5 * fewest else fewest
     return [round_up(count, group) for count in counts]
@@ -91,5 +97,5 @@ def _in_equal_groups(*counts: int) -> list[int]:
 def rule_of_thumb_bytes(
     parameters: int, weight_bits: float, kv_bytes_per_token: int = 0, tokens: int = 0, slack: float = 1.15
 ) -> int:
-    """The sum that buyers know, shown beside the exact one."""
+    """Return the usual estimate, weights plus KV cache plus 15%, which a plan shows beside its own."""
     return round((parameters * weight_bits / 8 + tokens * kv_bytes_per_token) * slack)

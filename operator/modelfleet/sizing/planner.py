@@ -7,26 +7,37 @@ from modelfleet.api.plan import Plan, RejectedChoice, Unplannable
 from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import MIB, format_bytes
-from modelfleet.hardware.cards import AMD, Card, Catalogue, Speed
+from modelfleet.hardware.cards import AMD, Catalogue
 from modelfleet.hardware.supply import Offer, Supply
 from modelfleet.model.facts import ModelFacts
 from modelfleet.model.tasks import check_task
 from modelfleet.sizing.advice import advise
-from modelfleet.sizing.choices import Candidate, choices_on, cpu_cores, fit_on_cpu, memory_utilization
+from modelfleet.sizing.choices import (
+    Candidate,
+    choices_on,
+    cpu_cores,
+    fit_on_cpu,
+    memory_utilization,
+    speed_on_cpu,
+)
 from modelfleet.sizing.demand import read_demand, wanted_context
 from modelfleet.sizing.explain import explain
 from modelfleet.sizing.profiles import EngineProfile, ModelSetup
 from modelfleet.sizing.refusals import check_servable, does_not_fit, no_usable_gpu
 from modelfleet.sizing.replica import ReplicaFit
-from modelfleet.sizing.roofline import cpu_speed
 from modelfleet.sizing.shape import GpuShape, PodShape, Sizing
 
 _MOST_REJECTED = 20
 _SHORTFALL_WARNED = 0.1
-_SHARE_OF_NODE = 0.5  # Of a GPU's part of its node's cores and memory, so daemons never keep a pod off.
+# A pod asks for at most this much of its GPUs' part of the node's cores and memory, to leave daemons room.
+_SHARE_OF_NODE = 0.5
 
 
 def size_service(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: Supply) -> Sizing:
+    """Choose a service's hardware, limits and replicas.
+
+    Raises Unplannable, with the closest plan where there is one.
+    """
     check_servable(spec, facts, profile)
     facts = profile.as_run(facts)
     size = _size_on_cpu if spec.hardware.cpu else _size_on_gpus
@@ -89,7 +100,7 @@ def _size_on_gpus(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply:
 def size_on_shape(
     spec: Spec, facts: ModelFacts, profile: EngineProfile, shape: PodShape, settings: Settings
 ) -> Sizing | None:
-    """The plan for other traffic on the same pods, or None if no number of them would serve it."""
+    """Plan other traffic on pods of an existing shape. Return None if no number of them would serve it."""
     facts = profile.as_run(facts)
     try:
         check_task(spec, facts)
@@ -104,19 +115,12 @@ def size_on_shape(
     if demand.least_tokens > context or (demand.tokens_given and outgrown):
         return None
 
-    on = ModelSetup(spec, facts, gpu.count if gpu else 0)
-    speed: Speed | None = cpu_speed(
-        shape.cpu_cores, quantized=bool(spec.engine.quantization or facts.quantization)
-    )
-    price = None
-    if gpu:
-        speed = Speed(gpu.bytes_per_second, gpu.flops) if gpu.bytes_per_second and gpu.flops else None
-        price = Catalogue(settings).price(
-            Card(gpu.name, 0, whole=gpu.whole_card or "", fraction=gpu.card_fraction)
-        )
+    setup = ModelSetup(spec, facts, gpu.count if gpu else 0)
+    speed = gpu.speed if gpu else speed_on_cpu(spec, facts, shape.cpu_cores)
+    price = gpu.price(Catalogue(settings)) if gpu else None
     limits = context, shape.max_num_seqs, shape.max_num_batched_tokens
-    weights, cache = profile.weights_bytes(on), profile.cache(on)
-    replica = ReplicaFit(on, profile, demand.within(context), speed, weights, cache, 0, *limits)
+    weights, cache = profile.weights_bytes(setup), profile.cache(setup)
+    replica = ReplicaFit(setup, profile, demand.within(context), speed, weights, cache, 0, *limits)
     # The stored pool stands, even if this release would work the overhead out differently.
     taken = weights + replica.overhead_bytes + shape.kv_cache_bytes
     index = 0 if gpu else max(0, shape.host_memory_bytes - taken)
@@ -127,6 +131,7 @@ def size_on_shape(
 
 
 def capacity_warning(plan: Plan, measured_kv_tokens: int) -> str | None:
+    """Return a warning if the engine's KV cache is more than a tenth smaller than planned."""
     planned = plan.kv_cache_tokens
     if measured_kv_tokens >= planned * (1 - _SHORTFALL_WARNED):
         return None
@@ -155,14 +160,17 @@ def _size_on_cpu(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: 
 
 
 def _allowed_offers(spec: Spec, supply: Supply) -> tuple[list[tuple[int, Offer]], dict[str, str]]:
-    """Each with its place in the user's order; and the names that match none, with why."""
+    """Return the offers that `hardware.gpus` allows, each with its place in that list.
+
+    The second result gives each name that matches no offer, with the reason.
+    """
     if spec.hardware.gpus is None:
         return [(0, offer) for offer in supply.offers], {}
     offers: list[tuple[int, Offer]] = []
     absent = {}
     for preference, name in enumerate(spec.hardware.gpus):
         named = supply.named(name)
-        offers += [(preference, offer) for offer in named if all(offer != seen for _, seen in offers)]
+        offers += [(preference, offer) for offer in named if all(offer != listed for _, listed in offers)]
         if not named:
             known = supply.catalogue.find(name)
             absent[known[0].name if len(known) == 1 else name] = (
@@ -172,14 +180,17 @@ def _allowed_offers(spec: Spec, supply: Supply) -> tuple[list[tuple[int, Offer]]
 
 
 def _standing(choice: Candidate) -> tuple[float, ...]:
-    """Those that fit by their merits; then those that only the quota stops; then the nearest misses."""
+    """Return a sort key that puts first the choices that fit, by merit.
+
+    Those that only the quota stops come next, and then those that are short of memory, nearest first.
+    """
     if choice.replica.short_bytes:
         return 2, choice.replica.short_bytes
     return (1, choice.gpus) if choice.is_over_quota else (0, *choice.rank())
 
 
 def _runners_up(choices: list[Candidate], best: Candidate, usable: bool) -> list[RejectedChoice]:
-    """Every other count of the chosen card, and the best count of each other card."""
+    """List the choices that lost: every other count of the chosen card, and the best of each other card."""
     shown: list[Candidate] = []
     for choice in sorted(choices, key=_standing):
         if choice is not best and (
@@ -195,7 +206,7 @@ def _runners_up(choices: list[Candidate], best: Candidate, usable: bool) -> list
 
 
 def _supply_warnings(choice: Candidate, typos: list[str]) -> list[str]:
-    card, wanted, given = choice.offer.card, choice.first_replicas, choice.replica.on.spec.engine
+    card, wanted, given = choice.offer.card, choice.first_replicas, choice.replica.setup.spec.engine
     warnings = [f"hardware.gpus names {name!r}, which is no known card and is on no node." for name in typos]
     free = choice.offer.free_replicas(choice.gpus)
     if free is not None and free < wanted:
@@ -234,7 +245,7 @@ def _gpu_shape(spec: Spec, choice: Candidate) -> GpuShape:
 
 
 def _pod_shape(replica: ReplicaFit, gpu: GpuShape | None, cores: float, host_bytes: int) -> PodShape:
-    model = replica.on.model
+    model = replica.setup.model
     return PodShape(
         gpu=gpu,
         cpu_cores=cores,

@@ -1,4 +1,4 @@
-"""How each runtime uses memory, and what it can run."""
+"""The base of a runtime's memory profile: how its engine uses memory, and what it can run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,25 +15,26 @@ _ENCODER_BYTES = 1.5 * GIB
 
 @dataclass(frozen=True)
 class ModelSetup:
-    """What the memory of one replica depends on, its batch limits aside."""
+    """The spec, the model and the number of GPUs: all that a replica's memory depends on but its limits."""
 
     spec: Spec
     model: ModelFacts
     gpus: int
-    """0 on the CPU."""
+    """The GPUs in a replica, or 0 on the CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineProfile:
-    """An engine built on PyTorch. A runtime that differs overrides the methods."""
+    """Describes a typical engine built on PyTorch. A runtime overrides the methods where it differs."""
 
     name: str
+    """The runtime's name, as `spec.runtime` gives it."""
     architectures: tuple[str, ...] | None
-    """None when the list is the engine's own affair."""
+    """The architectures that it runs, or None to leave that check to the engine."""
     file_formats: tuple[str, ...]
     checkpoint_quantizations: tuple[str, ...]
     quantizations: Mapping[str, float]
-    """What it can do at load, and the bytes that a weight then takes."""
+    """The quantisations that it can apply while loading, each with the bytes that a weight then takes."""
     kv_cache_dtypes: tuple[str, ...]
     speculative_methods: tuple[str, ...]
     host_bytes_per_gpu: int
@@ -48,11 +49,14 @@ class EngineProfile:
     """Whether a GPU's share of a layer may end inside a group of weights that share a scale."""
 
     def as_run(self, model: ModelFacts) -> ModelFacts:
-        """The model with this engine's own limits."""
+        """Return the model's facts with this engine's own limits applied."""
         return model
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
-        """What this engine can't do of what is asked, as the end of a sentence."""
+        """Return what the engine can't do for this spec, or None if it can serve it.
+
+        The text completes the sentence "The runtime can't ...".
+        """
         engine, packed = spec.engine, model.quantization
         if model.task not in self.tasks:
             return f"serve {TASK_NOUNS[model.task]}"
@@ -81,47 +85,55 @@ class EngineProfile:
         return None
 
     def can_split(self, model: ModelFacts, gpus: int) -> bool:
+        """Return True if the model, and its draft model, divide over this many GPUs."""
         shares_kv = model.latent_size or model.kv_heads % gpus == 0 or gpus % model.kv_heads == 0
         draft_splits = model.draft is None or self.can_split(model.draft, gpus)
         return bool(model.heads % gpus == 0 and shares_kv and draft_splits)
 
     def most_seqs(self, model: ModelFacts) -> int | None:
+        """Return the engine's own limit on the requests that it runs at once, if it has one."""
         return None
 
     def speed(self, card: Speed, gpus: int) -> Speed:
+        """Return each GPU's effective speed, which is lower where the GPUs work in turn."""
         return card.shared_by(gpus) if self.splits_by_layer and gpus else card
 
-    def weights_bytes(self, on: ModelSetup) -> int:
-        bytes_at_load = self.quantizations.get(on.spec.engine.quantization or "")
-        weights = gpu_weights_bytes(on.model, on.gpus or 1, bytes_at_load)
-        return weights + (gpu_weights_bytes(on.model.draft, on.gpus or 1) if on.model.draft else 0)
+    def weights_bytes(self, setup: ModelSetup) -> int:
+        """Return the size of the weights on the fullest GPU, a draft model's included."""
+        bytes_at_load = self.quantizations.get(setup.spec.engine.quantization or "")
+        weights = gpu_weights_bytes(setup.model, setup.gpus or 1, bytes_at_load)
+        return weights + (gpu_weights_bytes(setup.model.draft, setup.gpus or 1) if setup.model.draft else 0)
 
-    def cache(self, on: ModelSetup) -> KvLayout:
-        """What a request keeps from step to step."""
-        return self.kv_cache(on) if on.model.task == "generate" else KvLayout(self.page_tokens, 0)
+    def cache(self, setup: ModelSetup) -> KvLayout:
+        """Return what a request keeps between steps. That is nothing for a model that generates no text."""
+        return self.kv_cache(setup) if setup.model.task == "generate" else KvLayout(self.page_tokens, 0)
 
-    def kv_cache(self, on: ModelSetup) -> KvLayout:
-        return gpu_cache(on.model, on.gpus or 1, kv_element_bytes(on.spec, on.model), self.page_tokens)
+    def kv_cache(self, setup: ModelSetup) -> KvLayout:
+        """Return the layout of the model's keys and values, whatever its task."""
+        return gpu_cache(
+            setup.model, setup.gpus or 1, kv_element_bytes(setup.spec, setup.model), self.page_tokens
+        )
 
-    def scratch_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
-        """The keys and values that a decoder needs within a step, even when it only embeds."""
-        return self.kv_cache(on).sequence_bytes(2 * step_tokens)
+    def scratch_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
+        """Return the keys and values that a decoder needs within a step, even when it only embeds."""
+        return self.kv_cache(setup).sequence_bytes(2 * step_tokens)
 
-    def overhead_bytes(self, on: ModelSetup, seqs: int, step_tokens: int) -> int:
-        fixed_gib = 0.6 + (0.5 if on.gpus > 1 else 0.2)
-        return activation_bytes(on, seqs, step_tokens, bytes_per_logit=15) + int(fixed_gib * GIB)
+    def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
+        """Return the memory of the activations and of the runtime itself, on each GPU."""
+        fixed_gib = 0.6 + (0.5 if setup.gpus > 1 else 0.2)
+        return activation_bytes(setup, seqs, step_tokens, bytes_per_logit=15) + int(fixed_gib * GIB)
 
-    def index_bytes(self, on: ModelSetup, pool_bytes: int) -> int:
-        """The overhead that grows with the KV cache."""
+    def index_bytes(self, setup: ModelSetup, pool_bytes: int) -> int:
+        """Return the part of the overhead that grows with the KV cache."""
         return 0
 
     def tokens_in_flight(self, step_tokens: int) -> int:
-        """Tokens that are scheduled and not yet settled, whose pages no window may free."""
+        """Return how many tokens can be scheduled and not yet done. No sliding window frees their pages."""
         return step_tokens
 
-    def capacity_tokens(self, on: ModelSetup, pool_bytes: int, context: int, step_tokens: int) -> int:
-        """The figure that the engine itself reports for a pool of this size."""
-        cache = self.cache(on)
+    def capacity_tokens(self, setup: ModelSetup, pool_bytes: int, context: int, step_tokens: int) -> int:
+        """Return the capacity in tokens that the engine itself reports for a KV cache of this size."""
+        cache = self.cache(setup)
         if cache.window_bytes or cache.state_bytes:
             return pool_bytes * context // cache.sequence_bytes(context, self.tokens_in_flight(step_tokens))
         return whole_page_tokens(pool_bytes, cache)
@@ -133,18 +145,20 @@ def kv_element_bytes(spec: Spec, model: ModelFacts) -> int:
 
 
 def whole_page_tokens(pool_bytes: int, cache: KvLayout) -> int:
+    """Return the tokens that a KV cache of this size holds, counting only whole pages."""
     return pool_bytes // (cache.token_bytes * cache.page_tokens) * cache.page_tokens
 
 
 def draft_refusal(model: ModelFacts, padding_tokens: int = 0) -> str | None:
+    """Refuse a draft model whose vocabulary differs from the model's by more than `padding_tokens`."""
     if model.draft and abs(model.draft.vocab_size - model.vocab_size) > padding_tokens:
         return f"use a draft model of {model.draft.vocab_size} tokens for one of {model.vocab_size}"
     return None
 
 
-def activation_bytes(on: ModelSetup, seqs: int, step_tokens: int, bytes_per_logit: int) -> int:
-    """The forward pass and the sampler run in turn, so the peak is the greater of the two."""
-    model, gpus, speculative = on.model, on.gpus or 1, on.spec.engine.speculative
+def activation_bytes(setup: ModelSetup, seqs: int, step_tokens: int, bytes_per_logit: int) -> int:
+    """Return the activations' peak: the greater of the forward pass and the sampler, which run in turn."""
+    model, gpus, speculative = setup.model, setup.gpus or 1, setup.spec.engine.speculative
     guesses = speculative.tokens if speculative else 0
     sampler = seqs * model.vocab_size * (bytes_per_logit + 6 * guesses) if model.task == "generate" else 0
     forward = 2 * step_tokens * (3 * model.intermediate_size // gpus + 4 * model.hidden_size)
@@ -157,6 +171,8 @@ def activation_bytes(on: ModelSetup, seqs: int, step_tokens: int, bytes_per_logi
 
 
 class GpuOnlyProfile(EngineProfile):
+    """Describes a PyTorch engine that runs only on GPUs of compute capability 8.0 or later."""
+
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
         if spec.hardware.cpu:
             return "run on hardware.cpu"

@@ -1,4 +1,4 @@
-"""Why a service can't be planned, in words that say what to change."""
+"""Builds the refusals for a service that can't be planned. Each says what to change."""
 
 from modelfleet.api.plan import Plan, RejectedChoice, Unplannable
 from modelfleet.api.spec import Spec
@@ -15,6 +15,7 @@ _MOST_NAMED = 3
 
 
 def check_servable(spec: Spec, model: ModelFacts, profile: EngineProfile) -> None:
+    """Raise Unplannable if the runtime can't serve this model and spec on any hardware."""
     check_task(spec, model)
     if refusal := profile.refusal(spec, model):
         raise Unplannable("ModelUnsupported", f"The {profile.name} runtime can't {refusal}.")
@@ -38,7 +39,8 @@ def check_servable(spec: Spec, model: ModelFacts, profile: EngineProfile) -> Non
 
 
 def does_not_fit(replica: ReplicaFit, closest: Plan) -> Unplannable:
-    gpus = replica.on.gpus
+    """Build the refusal for a replica that is short of memory, with the changes that would make it fit."""
+    gpus = replica.setup.gpus
     where = f"{gpus} x {closest.gpu}" if gpus else "hardware.cpu.memory"
     each = " on each GPU" if gpus > 1 else ""
     message = (
@@ -57,6 +59,7 @@ def does_not_fit(replica: ReplicaFit, closest: Plan) -> Unplannable:
 def no_usable_gpu(
     spec: Spec, supply: Supply, rejected: list[RejectedChoice], any_offered: bool
 ) -> Unplannable:
+    """Build the refusal for a service that has no card to plan on, naming the most likely cause."""
     if any_offered:
         reasons = "; ".join(f"{choice.gpu}: {choice.reason}" for choice in rejected[: 2 * _MOST_NAMED])
         return Unplannable("NoGPUs", f"No allowed card can be used. {reasons}. Change hardware.")

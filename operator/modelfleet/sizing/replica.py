@@ -1,4 +1,4 @@
-"""One replica: how its memory is spent, the engine's limits, and the load that it carries."""
+"""Fits one replica into its memory: the engine's limits, and the load that the replica then carries."""
 
 import math
 from bisect import bisect_left
@@ -30,14 +30,16 @@ _BUSY_SHARE = 0.9
 
 @dataclass(frozen=True)
 class ReplicaFit:
-    on: ModelSetup
+    """One replica with its limits chosen. Sizes are for each GPU, or for the host on the CPU."""
+
+    setup: ModelSetup
     profile: EngineProfile
     demand: Demand
     speed: Speed | None
     weights_bytes: int
     cache: KvLayout
     budget_bytes: int
-    """What the engine may take of each GPU, or of the host."""
+    """The memory that the engine may take of each GPU, or of the host."""
     context: int
     seqs: int
     step_tokens: int
@@ -46,28 +48,31 @@ class ReplicaFit:
 
     @cached_property
     def overhead_bytes(self) -> int:
-        limits = self.on, self.seqs, self.step_tokens
+        limits = self.setup, self.seqs, self.step_tokens
         scratch = 0 if self.generates else self.profile.scratch_bytes(*limits)
         return self.profile.overhead_bytes(*limits) + scratch + self.index_bytes
 
     @property
     def generates(self) -> bool:
-        return self.on.model.task == "generate"
+        return self.setup.model.task == "generate"
 
     @property
     def pool_bytes(self) -> int:
-        """Negative when the weights and overhead alone don't fit."""
+        """The memory left for the KV cache. It is negative if the weights and overhead alone don't fit."""
         return self.budget_bytes - self.weights_bytes - self.overhead_bytes
 
     @property
     def safe_pool_bytes(self) -> int:
-        """The part to count on. A GPU's overhead is an estimate; the CPU's pool is set exactly."""
+        """The part of the KV cache to count on.
+
+        A GPU keeps a margin, because its overhead is an estimate. On the CPU the size is set exactly.
+        """
         pool = max(self.pool_bytes, 0)
-        return max(pool - _GPU_MARGIN_BYTES, pool // 2) if self.on.gpus else pool
+        return max(pool - _GPU_MARGIN_BYTES, pool // 2) if self.setup.gpus else pool
 
     @property
     def context_bytes(self) -> int:
-        """An engine won't start without room for one request of the full context, or for all its slots."""
+        """The KV cache that the engine needs to start: one request of the full context, or all its slots."""
         one = self.cache.sequence_bytes(self.context, self.profile.tokens_in_flight(self.step_tokens))
         return one if self.profile.paged else one * self.seqs
 
@@ -86,9 +91,9 @@ class ReplicaFit:
     @cached_property
     def roofline(self) -> Roofline | None:
         tokens = self.demand.prompt_tokens, self.demand.output_tokens
-        sizes = self.on.gpus, self.weights_bytes, self.cache
-        speed = self.speed and self.profile.speed(self.speed, self.on.gpus)
-        return Roofline(self.on.model, speed, *sizes, *tokens) if speed else None
+        sizes = self.setup.gpus, self.weights_bytes, self.cache
+        speed = self.speed and self.profile.speed(self.speed, self.setup.gpus)
+        return Roofline(self.setup.model, speed, *sizes, *tokens) if speed else None
 
     def _latencies(self) -> list[tuple[str, float, Callable[[int], float]]]:
         if not (roofline := self.roofline):
@@ -101,16 +106,20 @@ class ReplicaFit:
 
     @property
     def missed_slos(self) -> dict[str, float]:
-        """Each SLO that even a lone request misses, with the seconds that it takes."""
+        """The SLOs that even a lone request misses, each with the seconds that the request takes."""
         return {name: seconds(1) for name, target, seconds in self._latencies() if seconds(1) > target}
 
     def held_by_slo(self, most: int) -> int:
-        """An SLO that is out of reach caps nothing: more replicas would not bring it nearer."""
+        """Return how many requests, up to `most`, can run at once within the SLOs.
+
+        An SLO that a lone request misses is ignored, since more replicas would not help to meet it.
+        """
         reachable = [(target, seconds) for _, target, seconds in self._latencies() if seconds(1) <= target]
         return largest(most, lambda count: all(seconds(count) <= target for target, seconds in reachable))
 
     @cached_property
     def holds(self) -> int:
+        """The requests that the replica holds at once, within its memory, its limit and the SLOs."""
         return self.held_by_slo(max(1, min(self.seqs, self.held_by_memory)))
 
     @property
@@ -126,11 +135,12 @@ class ReplicaFit:
         if self.demand.response_seconds:
             return self.demand.response_seconds
         if self.roofline:
-            batch = _TYPICAL_BATCH if self.on.gpus else _CPU_IDLE_REQUESTS
+            batch = _TYPICAL_BATCH if self.setup.gpus else _CPU_IDLE_REQUESTS
             return self.roofline.response_seconds(min(self.holds, batch))
         return 1 + self.demand.output_tokens / 25  # About the pace of reading aloud, on an unknown card.
 
     def concurrency(self, share_of_peak: float = 1) -> int:
+        """Return the requests in flight across the whole service, at this share of the peak."""
         demand = self.demand
         peak = demand.qps * demand.peak_factor * self.response_seconds if demand.qps else demand.concurrency
         return _whole((peak or self.holds) * share_of_peak)
@@ -139,7 +149,7 @@ class ReplicaFit:
         return _whole(self.concurrency(share_of_peak) / self.holds)
 
     def replicas(self, share_of_peak: float = 1) -> int:
-        """Enough to hold the requests and, given their rate, to prefill and decode as fast as they come."""
+        """Return the replicas needed to hold the requests and, if their rate is given, to keep up with it."""
         replicas = self.replicas_to_hold(share_of_peak)
         if self.demand.qps and self.roofline:
             rate = self.demand.qps * self.demand.peak_factor * share_of_peak
@@ -154,25 +164,30 @@ def _whole(count: float) -> int:
 
 
 def largest(most: int, holds: Callable[[int], bool]) -> int:
-    """The last count from 1 to `most` that holds, or 0. It must hold for all before it."""
+    """Return the largest count from 1 to `most` for which `holds` is true, or 0 if there is none.
+
+    This is a binary search, so `holds` must also be true for every smaller count.
+    """
     return bisect_left(range(1, most + 1), True, key=lambda count: not holds(count))
 
 
-def fit_replica(on: ModelSetup, profile: EngineProfile, speed: Speed | None, budget_bytes: int) -> ReplicaFit:
-    """Plans each limit that the spec leaves out. The result may still be short of memory."""
-    engine = on.spec.engine
-    context = wanted_context(on.spec, on.model, profile)
-    demand = read_demand(on.spec, on.model).within(context)
-    weights, cache = profile.weights_bytes(on), profile.cache(on)
-    seqs, index = engine.max_num_seqs or 1, profile.index_bytes(on, max(0, budget_bytes - weights))
-    replica = ReplicaFit(on, profile, demand, speed, weights, cache, budget_bytes, context, seqs, 1, index)
+def fit_replica(
+    setup: ModelSetup, profile: EngineProfile, speed: Speed | None, budget_bytes: int
+) -> ReplicaFit:
+    """Choose each engine limit that the spec leaves out. The result may still be short of memory."""
+    engine = setup.spec.engine
+    context = wanted_context(setup.spec, setup.model, profile)
+    demand = read_demand(setup.spec, setup.model).within(context)
+    weights, cache = profile.weights_bytes(setup), profile.cache(setup)
+    seqs, index = engine.max_num_seqs or 1, profile.index_bytes(setup, max(0, budget_bytes - weights))
+    replica = ReplicaFit(setup, profile, demand, speed, weights, cache, budget_bytes, context, seqs, 1, index)
     shortest = engine.max_model_len or min(context, max(demand.least_tokens, CONTEXT_STEP_TOKENS))
 
     if not replica.generates:
         return _without_cache(replica, shortest)
     step = engine.max_num_batched_tokens or _step_tokens(replica, shortest)
     planned = _with_limits(replica, step, shortest)
-    if on.gpus and not engine.max_num_batched_tokens and step > _GPU_STEP_TOKENS[0]:
+    if setup.gpus and not engine.max_num_batched_tokens and step > _GPU_STEP_TOKENS[0]:
         # A long step's activations come out of the cache, and are not worth a replica more.
         leaner = _with_limits(replica, _GPU_STEP_TOKENS[0], shortest)
         if not leaner.short_bytes and leaner.replicas() < planned.replicas():
@@ -181,12 +196,15 @@ def fit_replica(on: ModelSetup, profile: EngineProfile, speed: Speed | None, bud
 
 
 def _without_cache(replica: ReplicaFit, shortest: int) -> ReplicaFit:
-    """A step takes whole inputs, and a replica runs as many as fill one, so that the rest show as a queue."""
-    on, engine = replica.on, replica.on.spec.engine
+    """Choose the limits for a model that embeds or reranks.
+
+    A step takes whole inputs. The replica runs as many as fill one step, so that the rest show as a queue.
+    """
+    setup, engine = replica.setup, replica.setup.spec.engine
     usual_step, least_seqs = (
-        (_GPU_STEP_TOKENS[1], _TYPICAL_BATCH) if on.gpus else (_CPU_STEP_TOKENS[1], _CPU_LEAST_INPUTS)
+        (_GPU_STEP_TOKENS[1], _TYPICAL_BATCH) if setup.gpus else (_CPU_STEP_TOKENS[1], _CPU_LEAST_INPUTS)
     )
-    most_seqs = replica.profile.most_seqs(on.model) or _GPU_SEQS[0]
+    most_seqs = replica.profile.most_seqs(setup.model) or _GPU_SEQS[0]
     for context, step in ((replica.context, usual_step), (replica.context, 0), (shortest, 0)):
         step = engine.max_num_batched_tokens or max(step, context, engine.max_num_seqs or 0)
         demand = replica.demand.within(context)
@@ -203,7 +221,7 @@ def _fitting_inputs(replica: ReplicaFit, most: int) -> int:
 
 
 def _with_limits(replica: ReplicaFit, step: int, shortest: int) -> ReplicaFit:
-    on, engine, context, demand = replica.on, replica.on.spec.engine, replica.context, replica.demand
+    setup, engine, context, demand = replica.setup, replica.setup.spec.engine, replica.context, replica.demand
     replica = replace(replica, step_tokens=step)
     if not engine.max_model_len:
         steps = largest(context // 16, lambda count: _has_room(replace(replica, context=16 * count)))
@@ -212,7 +230,7 @@ def _with_limits(replica: ReplicaFit, step: int, shortest: int) -> ReplicaFit:
     if not engine.max_num_seqs:
         replica = replace(replica, seqs=_seqs(replica))
     if not engine.max_num_batched_tokens:
-        replica = replace(replica, step_tokens=max(step, replica.seqs * _tokens_a_step(on)))
+        replica = replace(replica, step_tokens=max(step, replica.seqs * _tokens_a_step(setup)))
     return replica
 
 
@@ -224,39 +242,42 @@ def _rounded_context(tokens: int) -> int:
     return tokens - tokens % CONTEXT_STEP_TOKENS
 
 
-def _tokens_a_step(on: ModelSetup) -> int:
-    speculative = on.spec.engine.speculative
+def _tokens_a_step(setup: ModelSetup) -> int:
+    speculative = setup.spec.engine.speculative
     return 1 + (speculative.tokens if speculative else 0)
 
 
 def _step_tokens(replica: ReplicaFit, shortest_context: int) -> int:
-    """A mean prompt in one step, unless that would stall others' tokens or crowd out the cache."""
-    on, demand, roofline = replica.on, replica.demand, replica.roofline
-    usual, most = _GPU_STEP_TOKENS if on.gpus else _CPU_STEP_TOKENS
+    """Choose a step that takes a mean prompt whole, unless it would stall others or crowd out the cache."""
+    setup, demand, roofline = replica.setup, replica.demand, replica.roofline
+    usual, most = _GPU_STEP_TOKENS if setup.gpus else _CPU_STEP_TOKENS
     # An image's tokens can't always be split over steps.
-    least = usual if on.model.parameters.encoder else usual // 4
+    least = usual if setup.model.parameters.encoder else usual // 4
     step = min(most, max(usual, 1 << (demand.prompt_tokens - 1).bit_length()))
     while step > least:
         stalls = roofline and demand.tpot_seconds and roofline.step_seconds(1, step) > 2 * demand.tpot_seconds
         if not stalls and _has_room(replace(replica, step_tokens=step, context=shortest_context)):
             break
         step //= 2
-    return max(step, replica.seqs * _tokens_a_step(on))
+    return max(step, replica.seqs * _tokens_a_step(setup))
 
 
 def _gpu_most_seqs(demand: Demand) -> int:
-    """The sampler's memory grows with the limit, so it passes the usual one only for a peak that does."""
+    """Return the ceiling for maxNumSeqs on a GPU.
+
+    The sampler's memory grows with the limit, so it passes the usual 256 only if the peak does.
+    """
     usual, most = _GPU_SEQS
     peak = demand.concurrency or (demand.qps or 0) * demand.peak_factor * (demand.response_seconds or 0)
     return min(most, round_up(_whole(peak), usual))
 
 
 def _seqs(replica: ReplicaFit) -> int:
-    """As many as memory and the SLO allow, so that a burst uses the cache that is paid for."""
-    on = replica.on
-    most = _gpu_most_seqs(replica.demand) if on.gpus else _CPU_MOST_SEQS
-    most = min(most, replica.profile.most_seqs(on.model) or most)
-    most = replica.held_by_slo(max(1, min(most, replica.step_tokens // _tokens_a_step(on))))
+    """Choose the largest maxNumSeqs that memory and the SLO allow, so that a burst can fill the cache."""
+    setup = replica.setup
+    most = _gpu_most_seqs(replica.demand) if setup.gpus else _CPU_MOST_SEQS
+    most = min(most, replica.profile.most_seqs(setup.model) or most)
+    most = replica.held_by_slo(max(1, min(most, replica.step_tokens // _tokens_a_step(setup))))
     # Requests of unknown length may well be short, and a paged engine copes if they are not.
     guessing = not replica.demand.tokens_given and replica.profile.paged and not replica.cache.state_bytes
     unasked = _SEQS_FOR_UNKNOWN_LENGTHS if guessing else 0
@@ -268,16 +289,16 @@ def _seqs(replica: ReplicaFit) -> int:
     return max(1, largest(most, fits))
 
 
-def fit_cpu_replica(on: ModelSetup, profile: EngineProfile, speed: Speed) -> ReplicaFit:
-    """With no memory given: the least that carries the load on the fewest replicas."""
-    roomy = fit_replica(on, profile, speed, 1 << 60)
+def fit_cpu_replica(setup: ModelSetup, profile: EngineProfile, speed: Speed) -> ReplicaFit:
+    """Fit a CPU replica whose memory is not given: the least that carries the load on the fewest replicas."""
+    roomy = fit_replica(setup, profile, speed, 1 << 60)
     requests = min(roomy.holds, _CPU_IDLE_REQUESTS)
     if roomy.demand.volume_given:
         counts = range(1, roomy.holds + 1)
         requests = next(n for n in counts if replace(roomy, seqs=n).replicas() <= roomy.replicas())
     if not (profile.paged and roomy.generates):
         # Slots are taken whole, so there is no slack to share. A second keeps one stream from blocking all.
-        seqs = on.spec.engine.max_num_seqs or (
+        seqs = setup.spec.engine.max_num_seqs or (
             max(requests, min(2, roomy.seqs)) if roomy.generates else roomy.seqs
         )
         sized = replace(roomy, seqs=seqs)
@@ -285,6 +306,6 @@ def fit_cpu_replica(on: ModelSetup, profile: EngineProfile, speed: Speed) -> Rep
         return replace(sized, budget_bytes=round_up(taken, MIB))
     pool = max(roomy.context_bytes, int(requests * roomy.request_bytes * _CPU_POOL_SLACK))
     # The overhead is that of the most sequences, or longer requests, being fewer, could need less memory.
-    sized = replace(roomy, index_bytes=profile.index_bytes(on, pool + MIB))
+    sized = replace(roomy, index_bytes=profile.index_bytes(setup, pool + MIB))
     sized = replace(sized, budget_bytes=round_up(sized.weights_bytes + sized.overhead_bytes + pool, MIB))
-    return replace(sized, seqs=on.spec.engine.max_num_seqs or _seqs(sized))
+    return replace(sized, seqs=setup.spec.engine.max_num_seqs or _seqs(sized))

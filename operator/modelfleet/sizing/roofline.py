@@ -1,4 +1,4 @@
-"""How fast a replica can be: each step waits for the slower of its memory and its arithmetic."""
+"""Estimates a replica's speed. Each step takes as long as the slower of its reads and its arithmetic."""
 
 import math
 from dataclasses import dataclass
@@ -11,17 +11,18 @@ from modelfleet.sizing.memory import KvLayout
 _BANDWIDTH_REACHED = 0.8
 _COMPUTE_REACHED = 0.55
 _STEP_SECONDS = 0.002
-_KEPT_PER_DOUBLING = 0.9  # Of each GPU's speed, as GPUs that share a layer wait for each other.
+# GPUs that share a layer wait for each other, so each keeps this much of its speed when their number doubles.
+_KEPT_PER_DOUBLING = 0.9
 
 
 def cpu_speed(cores: float, quantized: bool) -> Speed:
-    """A server core with AVX2. A few cores use up a socket's bandwidth."""
+    """Estimate the speed of server cores with AVX2. A few cores use up a socket's memory bandwidth."""
     return Speed(min(17e9 * cores, 80e9), (185e9 if quantized else 90e9) * cores)
 
 
 @dataclass(frozen=True)
 class Roofline:
-    """One replica, serving requests of the mean size."""
+    """The speed of one replica that serves requests of the mean size."""
 
     model: ModelFacts
     speed: Speed
@@ -36,7 +37,7 @@ class Roofline:
         return self.step_seconds_at(decoding, context, prefill_tokens, self.prompt_tokens // 2)
 
     def step_seconds_at(self, decoding: int, context: int, prefill_tokens: float, position: int) -> float:
-        """For streams of this mean context, and prompt tokens at this mean position."""
+        """Return a step's time, given the streams' mean context and the prompt tokens' mean position."""
         read = self._weights_read_bytes(decoding + prefill_tokens)
         read += decoding * self.cache.sequence_bytes(context)
         flops = decoding * self._token_flops(context)
@@ -54,11 +55,11 @@ class Roofline:
         return self.step_seconds(0, self.prompt_tokens)
 
     def token_seconds(self, requests: int) -> float:
-        """The mean gap between tokens. As others end, the prompts of their successors join the steps."""
+        """Return the mean gap between tokens, including the prefill of requests that newly arrive."""
         return self.step_seconds(requests, (requests - 1) * self.prompt_tokens / max(1, self.output_tokens))
 
     def first_token_seconds(self, requests: int) -> float:
-        """A prompt's own prefill, after its mean wait behind others' (an M/D/1 queue)."""
+        """Return a prompt's prefill time plus its mean wait behind other prompts, as an M/D/1 queue."""
         others = (requests - 1) * self.prefill_seconds
         busy = min(others / self.response_seconds(requests), 0.95)
         return self.prefill_seconds + min(others, self.prefill_seconds * busy / (2 * (1 - busy)))
@@ -69,7 +70,11 @@ class Roofline:
         return self.prefill_seconds + self.output_tokens * self.token_seconds(requests)
 
     def requests_per_second(self, requests: int) -> float:
-        """A prompt comes whole, not spread over the steps, so little of it hides in their wait for memory."""
+        """Return the replica's throughput with this many requests in flight.
+
+        A prompt is prefilled whole and not spread over the steps, so little of its time is hidden by their
+        wait for memory.
+        """
         if not self.output_tokens:
             return requests / self.response_seconds(requests)
         decode_seconds = self.step_seconds(requests, 0)

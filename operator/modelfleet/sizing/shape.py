@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 from modelfleet.api.base import Json, Record
 from modelfleet.api.plan import Plan
+from modelfleet.hardware.cards import Card, Catalogue, Speed
 
 
 class GpuShape(Record):
+    """The GPUs of one replica, and how to find a node that has them."""
+
     name: str
     resource: str
     """The extended resource to request, such as `nvidia.com/gpu`."""
@@ -18,10 +21,18 @@ class GpuShape(Record):
     """Each GPU's total, as CUDA reports it."""
     bytes_per_second: float | None = None
     flops: float | None = None
-    """With the bandwidth, each GPU's peak; absent for a card of unknown speed."""
+    """Each GPU's peak. This and `bytes_per_second` are absent for a card of unknown speed."""
     whole_card: str | None = None
     """For a slice or a share, the card that it is part of."""
     card_fraction: float = 1
+
+    @property
+    def speed(self) -> Speed | None:
+        return Speed(self.bytes_per_second, self.flops) if self.bytes_per_second and self.flops else None
+
+    def price(self, catalogue: Catalogue) -> float | None:
+        """Return one GPU's price for an hour, at the chart's present prices."""
+        return catalogue.price(Card(self.name, 0, whole=self.whole_card or "", fraction=self.card_fraction))
 
 
 class PodShape(Record):
@@ -30,7 +41,7 @@ class PodShape(Record):
     gpu: GpuShape | None = None
     cpu_cores: float
     host_memory_bytes: int
-    """What the pod requests; on the CPU it is also the limit."""
+    """The memory that the pod requests. On the CPU it is also the limit."""
     download_bytes: int
     """Disk that the model's files take, a draft model's included."""
     kv_cache_bytes: int
@@ -40,11 +51,13 @@ class PodShape(Record):
     request_tokens: int = 0
     """The mean prompt plus response that the context was chosen for."""
     misses_slo: bool = False
-    """Whether it was chosen though too slow for the SLO, as no choice was fast enough."""
+    """Whether the shape is too slow for the SLO, and was chosen because no other was fast enough."""
 
 
 @dataclass(frozen=True)
 class Sizing:
+    """The planner's result: the plan that users read, and the shape that pods are built from."""
+
     plan: Plan
     shape: PodShape
     mean_replicas: int

@@ -1,4 +1,4 @@
-"""A model's files, wherever they are, and those of a folder."""
+"""One interface to a model's files, and its implementation for a local folder."""
 
 import glob
 import re
@@ -16,7 +16,7 @@ class ModelFiles(Protocol):
     """Every file, with its bytes if they are known."""
 
     def read(self, file: str, start: int, count: int) -> bytes:
-        """Fewer bytes than `count` only at the file's end."""
+        """Read `count` bytes from `start`. Fewer come back only at the file's end."""
 
 
 class Folder:

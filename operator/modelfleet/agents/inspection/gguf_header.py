@@ -45,7 +45,10 @@ _CONFIG_KEYS = {
 
 
 def choose_shards(files: ModelFiles, quant: str | None) -> list[str]:
-    """The one model that `:QUANT` names, or without it the only one or the usual one."""
+    """Return the files of the GGUF model that `quant` names.
+
+    Without `quant`, take the only model there is, or else the default quantisation.
+    """
     models: dict[str, list[str]] = {}
     for file in sorted(files.sizes):
         if file.endswith(".gguf") and "mmproj" not in file.lower():
@@ -67,7 +70,7 @@ def choose_shards(files: ModelFiles, quant: str | None) -> list[str]:
 
 
 def gguf_facts(files: ModelFiles, shards: list[str]) -> ModelFacts:
-    """Raises ValueError for a file that is not GGUF."""
+    """Read a model's facts from its shards' headers. Raises ValueError for a file that is not GGUF."""
     headers = [_Header(files, shard) for shard in shards]
     metadata, tensors = headers[0].metadata, [tensor for header in headers for tensor in header.tensors]
     kind = str(metadata.get("general.architecture"))[:40]

@@ -25,18 +25,18 @@ _MOST_SKIPPED_BYTES = 64 << 20
 
 
 class _Busy(Exception):
-    """A fault that may pass."""
+    """The hub failed in a way that is worth retrying."""
 
 
 def _cause(error: Exception) -> str:
-    """The client's errors differ by release, and their text may quote a header."""
+    """Describe an error without quoting the client's text, which may hold a header and varies by release."""
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return "its certificate is not trusted (a private CA goes in the chart's hub.caBundle)"
     return str(error) if isinstance(error, _Busy) else type(error).__name__
 
 
 def _trust_private_ca() -> None:
-    """Beside the public authorities, as a mirror may redirect to the hub's own store."""
+    """Trust the chart's private CA. The public ones stay, as a mirror may redirect to the hub's own store."""
     if private := os.environ.pop("MODELFLEET_CA_BUNDLE", ""):
         public = ssl.get_default_verify_paths().cafile
         with tempfile.NamedTemporaryFile("w", suffix=".pem", delete=False) as bundle:
@@ -76,7 +76,7 @@ class HubRepository:
         return self._get(self._path_of(file), start, count)
 
     def stream(self, file: str, start: int) -> Iterator[bytes]:
-        """From `start` to the file's end, in one try."""
+        """Yield a file's bytes from `start` to its end, without retrying."""
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
         try:
             with self._open(self._path_of(file), headers, _SILENCE_SECONDS) as reply:

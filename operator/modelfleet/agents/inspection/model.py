@@ -31,7 +31,10 @@ _COMPANION = re.compile(
 
 
 def inspect_model(model: str, revision: str | None = None, draft: str | None = None) -> Report:
-    """`model` and `draft` are hub ids, or paths that begin with `/` or `.`."""
+    """Read a model and its draft model, and report their facts or the failure.
+
+    Each is a hub id, or a path that begins with `/` or `.`.
+    """
     try:
         facts = read_model(model, revision)
         return Report(facts=facts.model_copy(update={"draft": read_model(draft) if draft else None}))
@@ -92,7 +95,7 @@ def _read_gguf(files: ModelFiles, quant: str | None) -> ModelFacts:
 
 
 def checkpoint_files(files: ModelFiles) -> list[str]:
-    """All that an engine needs of a repository."""
+    """List the files of a repository that an engine needs."""
     weights = _weight_files(files)
     if not weights:
         raise InspectionError("ModelUnsupported", f"{files.name} has no safetensors or PyTorch weights.")
@@ -105,7 +108,7 @@ def _companions(files: ModelFiles) -> list[str]:
 
 
 def _weight_files(files: ModelFiles) -> list[str]:
-    """One copy of the weights: a repository may hold several, in other formats and folders."""
+    """List one copy of the weights. A repository may hold several, in other formats and folders."""
     top = sorted(file for file in files.sizes if "/" not in file)
     for pattern in (r"model[-.].*safetensors", r"(?!adapter).*\.safetensors", r"pytorch_model.*\.bin"):
         if found := [file for file in top if re.fullmatch(pattern, file)]:

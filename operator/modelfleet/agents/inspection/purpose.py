@@ -1,4 +1,4 @@
-"""What a checkpoint's small files say of its use: sentence-transformers' modules, and the chat template."""
+"""Reads how a checkpoint is meant to be used, from sentence-transformers' files and the chat template."""
 
 import json
 from typing import Any

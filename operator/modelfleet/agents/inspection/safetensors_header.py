@@ -11,7 +11,7 @@ _MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 def read_tensors(files: ModelFiles, file: str) -> list[Tensor]:
-    """Raises ValueError for a file that is not whole safetensors."""
+    """List a file's tensors. Raises ValueError if it is not a whole safetensors file."""
     head = files.read(file, 0, _FIRST_READ_BYTES)
     end = 8 + int.from_bytes(head[:8], "little")
     if end > _MOST_HEADER_BYTES:
