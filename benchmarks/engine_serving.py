@@ -1,4 +1,4 @@
-"""What the prefix cache and speculation gain over HTTP, each against the same engine without it.
+"""Measures what the prefix cache and speculation gain over HTTP, against the same engine without them.
 
 Writes its table into docs/engine.md, and fails if a gain is under its target.
 """
@@ -47,7 +47,7 @@ FRESH = ["Why is the sky blue?", "Suggest a plan for a weekend in Lisbon."]
 
 
 def post(server, route, **body):
-    """The reply, and how long it took."""
+    """Sends a greedy request, and returns its response and the seconds that it took."""
     start = time.perf_counter()
     data = json.dumps(body | {"temperature": 0}).encode()
     with urllib.request.urlopen(f"{server.url}/v1/{route}", data, timeout=600) as response:
@@ -60,7 +60,7 @@ def engine(model, speculation=None):
 
 
 def first_token_seconds(server):
-    """Medians for a prefix that is new, and for the same one with another ending."""
+    """Returns the median time to first token for a new prefix, and for the same one with another ending."""
     misses, hits = [], []
     for number in range(ROUNDS):
         prefix = list(range(1000 + number, 1000 + number + PREFIX_TOKENS))
@@ -71,7 +71,7 @@ def first_token_seconds(server):
 
 
 def tokens_per_second(servers, questions):
-    """Each server's median, prefill included. They take turns, and must give the same answers."""
+    """Returns each server's median rate, prefill included. They take turns, and must answer alike."""
     rates = [[] for _ in servers]
     for _ in range(ROUNDS):
         answers = []

@@ -42,7 +42,7 @@ class Traffic:
     trace: str
     gpu: str
     rate: float
-    """Times the trace's own; for the swell, its lowest requests a second."""
+    """This multiplies the trace's own rate. For the swell, it is the lowest requests per second."""
     context: int = 16_384
     declares_peak: bool = True
 
@@ -64,7 +64,10 @@ OTHERS = (Traffic("Mooncake", "H100", 1, context=131_072), Traffic("code", "L40S
 
 
 def swell(lowest_rate: float) -> list[TraceRequest]:
-    """Three hours, from 1x to 5x and back. On the way down the rate triples for ten minutes."""
+    """Returns three hours of requests whose rate rises from 1x to 5x and falls back.
+
+    On the way down, it triples for ten minutes.
+    """
     draw, at, requests = random.Random(0), 0.0, []
     while at < 10_800:
         sizes = (min(8000, math.ceil(mean * draw.lognormvariate(-0.245, 0.7))) for mean in (1000, 600))

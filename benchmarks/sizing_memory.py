@@ -1,4 +1,4 @@
-"""The bundled engine's peak memory at full load, against the pod's planned limit. Linux only.
+"""Compares the bundled engine's peak memory at full load with the pod's planned limit. It needs Linux.
 
 Writes its table into docs/sizing.md, and fails if a peak is over its limit or more than 20% under it.
 """
@@ -35,7 +35,7 @@ CASES = {
 
 
 def load_fully(server, plan):
-    """A request with a schema, one of the whole context, then twice what the cache and the batch hold."""
+    """Sends a request with a schema, one of the whole context, then twice what the cache and batch hold."""
     chance = random.Random(0)
 
     def prompt(tokens):

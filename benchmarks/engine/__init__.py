@@ -1,1 +1,1 @@
-"""`make bench`: the bundled engine against llama.cpp, on this machine."""
+"""Compares the bundled engine with llama.cpp on this machine, for `make bench`."""

@@ -1,6 +1,6 @@
 """Runs the bundled engine and llama.cpp in turn, and rewrites the tables in docs/engine-speed.md.
 
-With --models, --concurrency or --rounds it runs a slice, and only prints.
+With --models, --concurrency or --rounds it runs only part of the benchmark, and only prints the tables.
 """
 
 import argparse
@@ -23,12 +23,12 @@ _WHOLE = {"models": ["135M", "360M"], "concurrency": [1, 8, 32], "rounds": 3}
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
     add = parser.add_argument
-    add("--only", choices=("speed", "quality"), help="measure one of the two")
-    add("--models", nargs="+", choices=("135M", "360M", "1.7B"), help="sizes of SmolLM2")
+    add("--only", choices=("speed", "quality"), help="measure only speed or only quality")
+    add("--models", nargs="+", choices=("135M", "360M", "1.7B"), help="run these sizes of SmolLM2")
     add("--concurrency", nargs="+", type=int, choices=range(1, serving.SEQUENCES + 1), metavar="N")
-    add("--rounds", type=int, choices=range(1, 100), metavar="N", help="how often each server is started")
+    add("--rounds", type=int, choices=range(1, 100), metavar="N", help="start each server N times")
     add("--threads", type=int, default=usable_cores(), metavar="N")
-    add("--avx2", action="store_true", help="keep both to AVX2, on a processor that has more")
+    add("--avx2", action="store_true", help="limit both engines to AVX2, on a processor that has more")
     parser.set_defaults(**_WHOLE)
     return parser.parse_args()
 
@@ -53,7 +53,7 @@ def compare(size: str, llama: llama_cpp.LlamaCpp, options: argparse.Namespace) -
 
 
 def stolen_and_wanted_ticks() -> tuple[int, int]:
-    """Since boot: the time that a hypervisor withheld, and all the time that there was work for."""
+    """Returns the CPU ticks since boot that a hypervisor withheld, and all those that had work to run."""
     user, nice, system, _, _, irq, softirq, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
     return stolen, user + nice + system + irq + softirq + stolen
 

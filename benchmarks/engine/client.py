@@ -1,4 +1,4 @@
-"""A streaming client that does next to nothing for each token, because it shares the servers' cores."""
+"""Streams completions with almost no work per token, because the client shares the servers' cores."""
 
 import json
 import re
@@ -65,7 +65,7 @@ def complete(port: int, prompts: Iterable[str], output_tokens: int, concurrency:
 
 
 def _receive(connection: socket.socket, reply: Reply) -> bool:
-    """Returns whether the reply is over."""
+    """Reads what has arrived of a reply. Returns True if the reply is complete."""
     data = connection.recv(1 << 16)
     reply.body += data
     reply.ended_at = time.perf_counter()

@@ -28,7 +28,8 @@ static char *buffer;
 static int threads;
 static volatile uint64_t sink;
 
-/* Several streams a thread, which is faster than one. One word of a line brings in all of it. */
+/* Reads one thread's share of the buffer as several streams, which is faster than one. Reading one word of a
+ * cache line fetches all of it. */
 static void *read_share(void *index) {
     /* An odd count of lines keeps the streams out of each other's cache sets. */
     size_t stream_bytes = ((BUFFER_BYTES / threads / STREAMS / 64 - 1) | 1) * 64;

@@ -1,4 +1,4 @@
-"""The machine's own limits, which no engine can pass."""
+"""Measures the machine's memory bandwidth and int8 throughput, which no engine can exceed."""
 
 import subprocess
 import tempfile

@@ -1,4 +1,4 @@
-"""Perplexity, scored as llama-perplexity scores it: the second half of each window of 512 tokens."""
+"""Measures perplexity as llama-perplexity does, on the second half of each window of 512 tokens."""
 
 import math
 import re

@@ -106,7 +106,7 @@ def started(server: Server) -> Iterator[tuple[subprocess.Popen[bytes], int, floa
 
 
 def peak_bytes(pid: int) -> int:
-    """The peak resident memory of a process, plus its children's."""
+    """Returns the peak resident memory of a process, plus its children's."""
     children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
     return peak_resident_bytes(pid) + sum(peak_bytes(int(child)) for child in children.split())
 

@@ -1,4 +1,4 @@
-"""English text that every machine has: the prose of Python's language reference."""
+"""Supplies English text that every machine has: the prose of Python's language reference."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def tokenizer_of(folder: Path) -> Tokenizer:
 
 
 def prompts(folder: Path, tokens: int) -> Iterator[str]:
-    """Each has exactly that many tokens, and starts elsewhere in the text, so no cache has seen it."""
+    """Yields prompts of exactly `tokens` tokens. Each starts elsewhere in the text, so none is cached."""
     tokenizer = tokenizer_of(folder)
     token_ids = tokenizer.encode(prose()).ids
     for start in itertools.count(0, 101):

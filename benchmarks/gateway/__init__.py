@@ -1,1 +1,1 @@
-"""The gateway's figures in docs/gateway.md."""
+"""Measures the gateway's figures for docs/gateway.md."""

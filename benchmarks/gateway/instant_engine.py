@@ -1,4 +1,4 @@
-"""A stand-in engine that costs next to nothing, so that what is measured is the gateway.
+"""Runs a stand-in engine that costs almost nothing, so that only the gateway is measured.
 
 It sends a stream's first token at once and the rest at a steady rate. It prints its ports.
 """

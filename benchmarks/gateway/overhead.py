@@ -1,4 +1,4 @@
-"""What the gateway adds to the first token, and what 1,000 streams cost it. Linux only."""
+"""Measures what the gateway adds to the first token, and what 1,000 streams cost it. It needs Linux."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Real engines on shared prefixes that outgrow one replica's cache: the gateway against round-robin."""
+"""Compares the gateway with round-robin, on real engines and more shared prefixes than one can cache."""
 
 import asyncio
 import random
@@ -27,7 +27,7 @@ _WORDS = ("time", "year", "way", "day", "man", "thing", "life", "world", "school
 
 
 def _workload(seed):
-    """Each prefix once, to warm the caches, and then the timed requests."""
+    """Returns the warm-up requests, one for each prefix, and the timed requests."""
     dice = random.Random(seed)
     prefixes = [" ".join(dice.choices(_WORDS, k=_PREFIX_WORDS)) for _ in range(_PREFIXES)]
     bodies = [

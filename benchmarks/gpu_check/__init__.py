@@ -1,1 +1,1 @@
-"""`make gpu-check`: is the torch backend right on this card, and how fast is it?"""
+"""Checks that the torch backend is correct on this GPU and measures its speed, for `make gpu-check`."""

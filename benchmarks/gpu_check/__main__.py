@@ -30,7 +30,7 @@ _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 class Result:
     found: dict[str, Any]
     problem: str | None = None
-    """Why the stage did not finish."""
+    """This says why the stage did not finish, or is None if it did."""
     is_fault: bool = False
 
 
@@ -92,7 +92,9 @@ def report_timing(stage: str, result: Result, limit: float) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="try the check itself, tiny and on the CPU")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="test the check itself, with tiny models on the CPU"
+    )
     parser.add_argument("--only", nargs="+", choices=(*_CHECKS, *_TIMINGS), help="run only these stages")
     options = parser.parse_args()
     flags, start = ["--rehearse"] * options.rehearse, time.monotonic()

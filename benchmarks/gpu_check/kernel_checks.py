@@ -1,4 +1,4 @@
-"""Each Triton kernel against plain torch on the CPU. The same checks run on a card and in the interpreter."""
+"""Checks each Triton kernel against plain torch on the CPU. It runs on a GPU or in Triton's interpreter."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -32,7 +32,10 @@ class Heads(NamedTuple):
 
 
 def checks(device: Device) -> Iterator[tuple[str, Callable[[], None]]]:
-    """A card also gets the sizes of a real model, which the interpreter would take hours over."""
+    """Yields each check with its name.
+
+    A GPU also gets a real model's sizes, which would take the interpreter hours.
+    """
     is_card = device.torch_device.type == "cuda"
     llama = Heads(8 if is_card else 2, 4, 128)
     qwen, odd, ungrouped = Heads(1, 7, 64), Heads(1, 3, 22), Heads(2, 1, 32)
@@ -74,7 +77,7 @@ def _seeded(case: Callable[[Device], None], device: Device) -> None:
 
 
 def _assert_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    """Within a few roundings of `dtype` of each row's largest value."""
+    """Raises unless each error is within a few roundings of `dtype` of its row's largest value."""
     scale = expected.float().abs().amax(-1, keepdim=True).clamp(min=1e-30)
     error = float(((actual.cpu().float() - expected.float()).abs() / scale).max())
     if not error <= _TOLERANCES[dtype]:
@@ -82,7 +85,7 @@ def _assert_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
 
 
 def _on(device: Device, value: Any) -> Any:
-    """A copy of a tensor, or of a dataclass of them."""
+    """Copies a tensor, or a dataclass of tensors, to the device."""
     if isinstance(value, Tensor):
         return value.to(device.torch_device, copy=True)
     if hasattr(value, "__dataclass_fields__"):
@@ -165,7 +168,7 @@ def _attend(
 
 
 def textbook_attention(queries: Tensor, cache: LayerCache, chunk: Chunk, window: int) -> Tensor:
-    """One sequence, with no tiles."""
+    """Computes one sequence's attention directly, without tiles."""
 
     def context(pool: Tensor, scales: Tensor | None) -> Tensor:
         pages = list(chunk.pages)

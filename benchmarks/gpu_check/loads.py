@@ -1,4 +1,4 @@
-"""The loads that every engine is timed on."""
+"""Defines the loads on which every engine is timed."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Tiny models of each kind, end to end, against transformers on the CPU."""
+"""Checks a tiny model of each kind, end to end, against transformers on the CPU."""
 
 import json
 import re
@@ -50,7 +50,10 @@ def _logits(device: Device, variant: str, flags: dict[str, Any], tolerance: floa
 
 
 def _server(device: Device) -> None:
-    """The real command, whose model loop is not the thread that recorded the graphs."""
+    """Checks a completion from the real command.
+
+    There, the model loop is not the thread that captured the graphs.
+    """
     with tempfile.TemporaryDirectory() as folder:
         save_variant(Path(folder), "llama3 rope")
         draft = json.dumps({"model": folder, "num_speculative_tokens": 3})

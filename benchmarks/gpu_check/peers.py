@@ -1,4 +1,4 @@
-"""The same loads on transformers and on vLLM, each with its own random weights of the same shape."""
+"""Times the same loads on transformers and on vLLM, each with its own random weights of the same shape."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""A model of any shape with random weights, which needs neither a download nor a disk."""
+"""Makes a model of any shape with random weights, which needs neither a download nor a disk."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,11 @@ _POOL_VALUES = 1 << 26
 
 @cache
 def _pool(dtype: str) -> NDArray[Any]:
-    """Signs and mantissas are random, as in real weights. On zeros, a card draws less and runs faster."""
+    """Returns the random bits that weights are cut from.
+
+    Signs and mantissas are random, as in real weights, because on zeros a GPU draws less power and runs
+    faster.
+    """
     bits = np.random.default_rng(0).integers(0, 1 << 32, _POOL_VALUES // 2, np.uint32)
     if dtype == "BF16":
         return (bits.view(np.uint16) & 0x81FF) | 0x3A00
@@ -55,7 +59,7 @@ class _RandomTensor(StoredTensor):
         return self.read_rows(0, self.shape[0])
 
     def read_float32(self) -> NDArray[np.float32]:
-        """Norms are ones, and scales are small."""
+        """Returns ones for a norm, and small values for scales."""
         return np.full(self.shape, 1 if len(self.shape) == 1 else 0.002, np.float32)
 
 

@@ -1,4 +1,4 @@
-"""The device's sampler against the host's, on random requests."""
+"""Checks the device's sampler against the host's, on random requests."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from modelfleet_engine.scheduling.step import Chunk, Sampled, TokenHistory
 
 
 def random_step(seed: int, chunk_count: int, vocab_size: int) -> tuple[Tensor, list[Chunk]]:
-    """Logits, and chunks that between them use every option."""
+    """Returns random logits, and chunks that between them use every sampling option."""
     chance = random.Random(seed)
     logits = 3 * torch.randn(4 * chunk_count, vocab_size, generator=torch.Generator().manual_seed(seed))
     chunks, row = [], 0
@@ -57,7 +57,7 @@ def random_step(seed: int, chunk_count: int, vocab_size: int) -> tuple[Tensor, l
 
 
 def disagreements(device: Device, logits: Tensor, chunks: list[Chunk]) -> int:
-    """How many chunks get other tokens, or other logprobs, than they do on the host."""
+    """Counts the chunks whose tokens or logprobs on the device differ from those on the host."""
     logits = logits.to(device.dtype)
     expected = sample_chunks(logits.float().numpy(), chunks)
     actual = sampler.read(sampler.sample(logits.to(device.torch_device), chunks, device), chunks)

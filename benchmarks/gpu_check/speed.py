@@ -24,7 +24,7 @@ STEP_TOKENS = 8192
 
 
 def bandwidth(device: Device) -> dict[str, float]:
-    """In bytes a second: what a large copy reaches, and the limit that the memory's clock and width set."""
+    """Returns the bytes per second of a large copy, and the limit that the memory's clock and width set."""
     source = torch.ones(
         1 << (30 if device.torch_device.type == "cuda" else 20), dtype=torch.uint8, device=device.torch_device
     )
@@ -45,7 +45,7 @@ def bandwidth(device: Device) -> dict[str, float]:
 def measure(
     device: Device, config: dict[str, Any], flags: dict[str, Any], loads: Sequence[Load]
 ) -> Iterator[dict[str, Any]]:
-    """The first load must be one request."""
+    """Starts the backend, and yields its figures under each load. The first load must be one request."""
     seqs = max(load.requests for load in loads)
     longest = max(load.prompt_tokens + load.output_tokens for load in loads)
     step_tokens = min(STEP_TOKENS, seqs * longest)
@@ -75,7 +75,7 @@ def measure(
 
 
 def _run_without_waiting(backend: TorchBackend, device: Device, chunks: list[Chunk]) -> None:
-    """With the cache at its full size. torch raises if any of its calls would wait for the card."""
+    """Runs a step with the cache at its full size, and raises if any torch call would wait for the GPU."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         outputs = sampler.sample(backend.runner.logits(backend.runner.pack(chunks)), chunks, device)
@@ -85,7 +85,7 @@ def _run_without_waiting(backend: TorchBackend, device: Device, chunks: list[Chu
 
 
 def _serve(backend: TorchBackend, settings: EngineSettings, load: Load, vocab_size: int) -> list[float]:
-    """Each step's seconds, from planning to accounting."""
+    """Runs a load to its end, and returns each step's seconds, from planning to accounting."""
     limits = SchedulerLimits(
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
@@ -107,7 +107,10 @@ def _serve(backend: TorchBackend, settings: EngineSettings, load: Load, vocab_si
 
 
 def _bytes_read(model: Dimensions, settings: EngineSettings, load: Load) -> int:
-    """The least that decoding one token reads: the weights but the embedding, and the mean context."""
+    """Returns the fewest bytes that decoding one token reads.
+
+    That is the weights except the embedding, and the KV cache of the mean context.
+    """
     embedding_bytes = 0 if model.tied_embeddings else 2 * model.vocab_size * model.hidden_size
     context_tokens = load.prompt_tokens + load.output_tokens // 2
     kv_bytes = context_tokens * gpu_footprint.kv_bytes_per_token(model, 1, settings.kv_cache_dtype)

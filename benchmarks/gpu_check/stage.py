@@ -1,4 +1,4 @@
-"""One stage of the check, in a process of its own: a CUDA error spoils every later call in its process.
+"""Runs one stage of the check in its own process, since a CUDA error breaks every later call there.
 
 It appends what it finds to a file, a line of JSON at a time, so that a stage cut short still counts.
 """

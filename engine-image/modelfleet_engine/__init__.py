@@ -1,1 +1,1 @@
-"""A continuous-batching inference engine with an OpenAI API."""
+"""The bundled inference engine, which serves the OpenAI API with continuous batching."""

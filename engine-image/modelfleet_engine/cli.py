@@ -1,4 +1,4 @@
-"""The `modelfleet-engine` command. Its flags are spelled as vLLM's are."""
+"""Parses the flags of `modelfleet-engine`, which are spelled as vLLM's are, and runs the server."""
 
 import argparse
 import asyncio
@@ -20,6 +20,8 @@ _MAX_SPECULATIVE_TOKENS = 64
 
 
 def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    """Returns an argparse type that accepts a number from `low` to `high`."""
+
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -34,6 +36,7 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 
 def _speculation(text: str) -> SpeculativeConfig:
+    """Parses and checks the JSON of `--speculative-config`."""
     try:
         config: dict[str, Any] = {**json.loads(text)}
     except (ValueError, TypeError):
@@ -74,46 +77,55 @@ def parse_settings(arguments: Sequence[str] | None = None) -> EngineSettings:
     )
     count = _number(int, 1, 2**24)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id or a folder")
-    add("--revision", help="a branch, tag or commit on the hub (default: main)")
-    add("--served-model-name", metavar="NAME", help="the model's name in the API (default: MODEL)")
-    add("--host", help=f"the address to listen on (default: {EngineSettings.host})")
-    add("--port", type=_number(int, 0, 65535), help=f"0 picks a free port (default: {EngineSettings.port})")
+    add("model", metavar="MODEL", help="the model to serve: a Hugging Face id or a folder")
+    add("--revision", help="load this branch, tag or commit from the hub (default: main)")
+    add("--served-model-name", metavar="NAME", help="call the model NAME in the API (default: MODEL)")
+    add("--host", help=f"listen on this address (default: {EngineSettings.host})")
+    add(
+        "--port",
+        type=_number(int, 0, 65535),
+        help=f"listen on this port; 0 picks a free one (default: {EngineSettings.port})",
+    )
     add(
         "--max-model-len",
         type=count,
         metavar="N",
-        help="prompt and output tokens a request (default: the model's limit, or what the KV cache holds)",
+        help="allow at most N tokens in a request, prompt and output together "
+        "(default: the model's limit, or what the KV cache holds if that is less)",
     )
     add(
         "--max-num-seqs",
         type=count,
         metavar="N",
-        help=f"requests a step (default: {EngineSettings.max_num_seqs})",
+        help=f"run at most N requests at once (default: {EngineSettings.max_num_seqs}, or 256 on GPUs)",
     )
     add(
         "--max-num-batched-tokens",
         type=count,
         metavar="N",
-        help=f"tokens a step (default: {EngineSettings.max_num_batched_tokens})",
+        help="compute at most N tokens in one step "
+        f"(default: {EngineSettings.max_num_batched_tokens}, or 2048 on GPUs)",
     )
     add(
         "--kv-cache-memory-bytes",
         type=_number(int, 1, 2**44),
         metavar="N",
-        help="the KV cache's size (default: 1 GiB, or what --max-model-len needs)",
+        help="give the KV cache N bytes (default: on the CPU, 1 GiB or what --max-model-len needs if that "
+        "is more; on GPUs, what --gpu-memory-utilization leaves)",
     )
     add(
         "--max-num-queued-reqs",
         type=count,
         metavar="N",
-        help="requests running or waiting, past which more get 429 (default: 4 batches, and at least 256)",
+        help="answer 429 once N requests are running or waiting "
+        "(default: 4 times --max-num-seqs, and at least 256)",
     )
     add(
         "--max-num-queued-tokens",
         type=_number(int, 1, 2**40),
         metavar="N",
-        help="prompt tokens waiting, past which requests get 429 (default: 4 KV caches, and at least 524288)",
+        help="answer 429 once N prompt tokens are waiting "
+        "(default: 4 times what the KV cache holds, and at least 524288)",
     )
     add(
         "--enable-prefix-caching",
@@ -125,27 +137,48 @@ def parse_settings(arguments: Sequence[str] | None = None) -> EngineSettings:
         dest="speculation",
         type=_speculation,
         metavar="JSON",
-        help="method (ngram or draft_model), num_speculative_tokens and, for a draft, model",
+        help="turn on speculative decoding. Give method (ngram or draft_model), num_speculative_tokens "
+        "and, with draft_model, model",
     )
-    add("--kv-cache-dtype", choices=KV_CACHE_DTYPES, help="auto is float32, or float16 with --quantization")
+    add(
+        "--kv-cache-dtype",
+        choices=KV_CACHE_DTYPES,
+        help="store the KV cache in this type (default: auto, which on the CPU is float32, or float16 with "
+        "quantised weights, and on GPUs is the 16-bit type that they compute in)",
+    )
     add("--quantization", choices=QUANTIZATIONS, help="quantise the weights as they load")
-    add("--threads", type=_number(int, 1, 1024), metavar="N", help="default: from the CPU quota and affinity")
-    add("--backend", choices=("native", "torch"), help="default: native, or torch with --device cuda")
-    add("--device", choices=("cpu", "cuda"), help="cuda also defaults to 256 requests and 2048 tokens a step")
-    add("--tensor-parallel-size", type=_number(int, 1, 64), metavar="N", help="GPUs that share the model")
+    add(
+        "--threads",
+        type=_number(int, 1, 1024),
+        metavar="N",
+        help="compute on N CPU threads (default: what the CPU quota and affinity allow, or 1 on GPUs)",
+    )
+    add(
+        "--backend",
+        choices=("native", "torch"),
+        help="compute with the C kernels or with PyTorch (default: native, or torch with --device cuda)",
+    )
+    add("--device", choices=("cpu", "cuda"), help="run on the CPU or on NVIDIA GPUs (default: cpu)")
+    add(
+        "--tensor-parallel-size",
+        type=_number(int, 1, 64),
+        metavar="N",
+        help="split the model across N GPUs (default: 1)",
+    )
     add(
         "--gpu-memory-utilization",
         type=_number(float, 0.01, 1),
         metavar="SHARE",
-        help="of each GPU, for weights, steps and KV cache (default: 0.9)",
+        help="use this share of each GPU's memory for weights, activations and KV cache (default: 0.9)",
     )
-    add("--enforce-eager", action="store_true", help="replay no CUDA graphs")
+    add("--enforce-eager", action="store_true", help="launch each kernel directly, without CUDA graphs")
     add(
         "--shutdown-timeout",
         dest="shutdown_timeout_seconds",
         type=_number(float, 0, 10**6),
         metavar="SECONDS",
-        help=f"how long requests may take after SIGTERM (default: {EngineSettings.shutdown_timeout_seconds})",
+        help="give requests this long to finish after SIGTERM "
+        f"(default: {EngineSettings.shutdown_timeout_seconds})",
     )
     given = vars(parser.parse_args(arguments))
     if given.get("device") == "cuda":
@@ -160,7 +193,7 @@ def _exit_now(*_: object) -> NoReturn:
 
 def main() -> None:
     settings = parse_settings()
-    # As PID 1 in a container, a process with no handler ignores these.
+    # Handle these signals from the start: as PID 1 in a container, a process with no handler ignores them.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _exit_now)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -168,12 +201,12 @@ def main() -> None:
     # These libraries would each start a thread for every core of the node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # A plain download holds one buffer at a time. Xet's parallel ones are not in the planned memory.
+    # Download without Xet, one buffer at a time. Its parallel buffers are not in the planned memory.
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
-    # The model loop waits up to this long for the HTTP thread after each C call.
+    # After each C call, the model loop waits up to this long for the HTTP thread to release the GIL.
     sys.setswitchinterval(0.001)
 
-    # Starting makes much that lasts and little garbage, so collecting now would only delay it.
+    # Startup makes many long-lived objects and little garbage, so collecting would only delay it.
     gc.disable()
 
     from modelfleet_engine.loading import load_model
@@ -181,7 +214,7 @@ def main() -> None:
 
     try:
         model = load_model(settings)
-        gc.freeze()  # Later collections, which stop the model loop, skip all of that.
+        gc.freeze()  # Later collections pause the model loop, so they should skip these objects.
         gc.enable()
         failure = asyncio.run(serve(model, settings))
     except (StartupError, OSError) as error:

@@ -1,4 +1,4 @@
-"""From flags to a model that is ready to serve. Whatever can be refused cheaply comes first."""
+"""Loads the model that the flags name. Cheap checks come first, so that a mistake fails quickly."""
 
 import filecmp
 import logging
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
+    """Holds everything that the server needs to serve one model."""
+
     name: str
     config: ModelConfig
     tokenizer: Tokenizer
@@ -30,7 +32,7 @@ class LoadedModel:
     backend: Backend
     scheduler: Scheduler
     max_model_len: int
-    revision: str  # The hub's commit. A folder has none.
+    revision: str  # The commit on the hub, or empty for a model in a folder.
     precision: str
 
 
@@ -43,6 +45,7 @@ class _Model:
         return locate_weights(Checkpoint(self.source), self.config.dimensions)
 
     def stored_precision(self) -> str:
+        """Returns the checkpoint's quantisation method or, if it has none, its dtype."""
         if scheme := self.config.dimensions.checkpoint_quantization:
             return scheme.method
         config = self.source.read_json("config.json")
@@ -50,6 +53,7 @@ class _Model:
 
 
 def load_model(settings: EngineSettings) -> LoadedModel:
+    """Loads the tokenizer, the weights and any draft model, and sizes the scheduler to the KV cache."""
     load_backend = choose_backend(settings)
     target = _open(settings.model, settings.revision, settings)
     config, speculation = target.config, settings.speculation
@@ -98,6 +102,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
 
 
 def _open(name: str, revision: str | None, settings: EngineSettings) -> _Model:
+    """Reads a model's config.json, and checks `--max-model-len` against it."""
     source = ModelSource(name, revision)
     log.info("Loading %s", name)
     config = parse_config(source.read_json("config.json", required=True))
@@ -110,6 +115,8 @@ def _open(name: str, revision: str | None, settings: EngineSettings) -> _Model:
 
 
 def _check_same_tokens(target: ModelSource, draft: ModelSource) -> None:
+    """Raises StartupError unless the draft model has the target's vocabulary."""
+
     def vocabulary(source: ModelSource) -> object:
         return source.read_json("tokenizer.json").get("model", {}).get("vocab")
 

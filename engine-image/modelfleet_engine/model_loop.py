@@ -1,4 +1,7 @@
-"""The thread that schedules, runs and accounts. Other threads only send it messages."""
+"""Runs the model on a thread of its own, which plans each step, computes it and records its outputs.
+
+Other threads change the scheduler only by sending this one messages.
+"""
 
 import logging
 import queue
@@ -15,7 +18,7 @@ from modelfleet_engine.scheduling.step import Output, StepPlan
 
 log = logging.getLogger(__name__)
 
-# Waking the HTTP thread takes a core from the kernels, so steps quicker than this are reported together.
+# Steps quicker than this are reported together, because waking the HTTP thread takes a core from the kernels.
 _REPORT_SECONDS = 0.02
 
 
@@ -27,7 +30,7 @@ class StepReport(NamedTuple):
 
 
 class ModelLoop:
-    """Both callbacks are called on the loop's own thread."""
+    """Steps the scheduler and the backend while there is work. Both callbacks run on the loop's thread."""
 
     def __init__(
         self,
@@ -45,17 +48,18 @@ class ModelLoop:
         self._reports: list[StepReport] = []
         self._is_report_due = False
         self._step_start_seconds: float | None = None
-        # Each has one writer, so neither needs a lock.
+        # Each counter has one writer, so neither needs a lock.
         self._sent_requests = self._received_requests = 0
 
     @property
     def load(self) -> SchedulerLoad:
-        """Any thread may read it. Arrivals count as waiting before the scheduler has seen them."""
+        """Returns the scheduler's load, to any thread. Requests still in the inbox count as waiting."""
         load = self._scheduler.load
         return load._replace(waiting=load.waiting + self._sent_requests - self._received_requests)
 
     @property
     def step_age_seconds(self) -> float:
+        """Returns how long the current step has been running, or 0 between steps."""
         start_seconds = self._step_start_seconds
         return 0 if start_seconds is None else time.monotonic() - start_seconds
 
@@ -90,7 +94,7 @@ class ModelLoop:
             self._scheduler.add(request)
 
     def _read_inbox(self) -> bool:
-        """Waits until there is work. False means stop."""
+        """Handles messages until there is a step to run. Returns False if the loop was told to stop."""
         while not (self._scheduler.has_work and self._inbox.empty()):
             if not self._scheduler.has_work:
                 self._report()
@@ -103,7 +107,8 @@ class ModelLoop:
     def _step(self) -> None:
         self._step_start_seconds = start_seconds = time.monotonic()
         plan = self._scheduler.plan()
-        # Only the last chunk can be a prompt's, unless one was just admitted. Such a step may be long.
+        # A step with a prompt may be long. Unless a request was just admitted, only the last chunk can be
+        # part of a prompt.
         last = plan.chunks[-1]
         has_prompt = bool(plan.admitted) or len(last.token_ids) - last.draft_tokens > 1
         # Reporting here lets the HTTP thread work while the backend computes.

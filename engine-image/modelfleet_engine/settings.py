@@ -1,4 +1,4 @@
-"""What the command line asked for."""
+"""Holds the engine's settings, as the command line gave them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -40,13 +40,13 @@ class EngineSettings:
     max_num_queued_tokens: int | None = None
     enable_prefix_caching: bool = True
     speculation: SpeculativeConfig | None = None
-    # These two are not flags. A draft model is a second backend with the first one's page numbers:
-    # the first leaves room for it, and the second is told how many pages to have.
+    # These two are not flags. A draft model runs in a second backend that uses the target's page numbers.
+    # `draft_dimensions` makes the target leave room for it, and `kv_pages` sizes its cache to match.
     draft_dimensions: Dimensions | None = None
     kv_pages: int | None = None
 
     @property
     def max_logit_rows(self) -> int:
-        """The most rows of logits that one step asks for."""
+        """Returns the most rows of logits that one step can need."""
         draft_tokens = self.speculation.num_speculative_tokens if self.speculation else 0
         return logit_rows(self.max_num_seqs, self.max_num_batched_tokens, draft_tokens)

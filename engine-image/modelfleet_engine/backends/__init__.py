@@ -1,1 +1,1 @@
-"""What computes a step."""
+"""Holds the backends, which compute the steps that the scheduler plans."""

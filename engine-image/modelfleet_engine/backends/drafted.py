@@ -1,4 +1,4 @@
-"""A backend whose guesses come from a second, smaller one."""
+"""Implements speculative decoding with a draft model."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,10 @@ _GREEDY = SamplingParams()
 
 
 class DraftedBackend:
-    """The draft computes every token that the target does, into pages of the same numbers.
+    """Runs a small draft backend to propose tokens, and the target backend to verify them.
 
-    So one scheduler and one prefix cache serve both. Nothing that the draft does can change the output.
+    The draft computes every token that the target does, into pages of the same numbers, so one scheduler and
+    one prefix cache serve both. Nothing that the draft does can change the output.
     """
 
     def __init__(self, target: Backend, draft: Backend, shared_vocab_size: int) -> None:
@@ -25,7 +26,7 @@ class DraftedBackend:
     def step(self, chunks: Sequence[Chunk]) -> list[Sampled]:
         chunks = self._with_drafts(chunks)
         results = self._target.step(chunks)
-        # The draft has not computed its own last guess, which matters only where that held.
+        # The draft model has not computed its own last token. Catch up wherever the target accepted it.
         behind = [
             Chunk(chunk.token_ids[-1:], chunk.end_position - 1, chunk.pages, None)
             for chunk, result in zip((chunk for chunk in chunks if chunk.sampling), results, strict=True)
@@ -40,6 +41,7 @@ class DraftedBackend:
         self._target.close()
 
     def _with_drafts(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        """Returns the chunks with their placeholders replaced by the draft model's greedy tokens."""
         filled = [list(chunk.token_ids[: len(chunk.token_ids) - chunk.draft_tokens]) for chunk in chunks]
         batch = [
             Chunk(
@@ -62,4 +64,5 @@ class DraftedBackend:
         return [chunk._replace(token_ids=ids) for chunk, ids in zip(chunks, filled, strict=True)]
 
     def _shared(self, token_ids: Sequence[int]) -> list[int]:
+        """Replaces each id that is outside either model's vocabulary with 0."""
         return [token_id if token_id < self._vocab_size else 0 for token_id in token_ids]

@@ -1,4 +1,4 @@
-"""All that the engine asks of a backend."""
+"""Defines the interface that every backend implements."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,16 +11,16 @@ class Backend(Protocol):
 
     @property
     def kv_pages(self) -> int:
-        """How many pages the cache has. The scheduler hands out their numbers, from 0."""
+        """Returns how many pages the KV cache has. The scheduler hands out their numbers, from 0."""
 
     @property
     def kv_cache_dtype(self) -> str: ...
 
     def step(self, chunks: Sequence[Chunk]) -> list[Sampled]:
-        """Computes a ragged batch, and picks for each chunk that has `sampling`, as `sample_chunks` does.
+        """Computes a ragged batch, and samples for each chunk that has `sampling`, as `sample_chunks` does.
 
-        Chunks may share full pages, which none of them writes. Slots past a chunk's end hold anything.
-        A result with no token fails that request alone. An exception means that the backend is broken.
+        Chunks may share full pages, which none of them writes. Slots past a chunk's end may hold anything. A
+        result with no token fails that request alone. An exception means that the backend is broken.
         """
 
     def close(self) -> None: ...

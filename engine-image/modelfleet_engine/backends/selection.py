@@ -1,4 +1,4 @@
-"""Picks the backend that the flags name. Importing this loads neither of them."""
+"""Selects the backend that the flags name. Importing this module imports neither backend."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -14,7 +14,11 @@ LoadBackend = Callable[[ModelConfig, DecoderWeights, EngineSettings], Backend]
 
 
 def choose_backend(settings: EngineSettings) -> LoadBackend:
-    """Refuses flags that the backend can't honour, and a missing GPU, before anything is downloaded."""
+    """Returns the function that loads the chosen backend.
+
+    It first refuses flags that the backend can't honour, and a missing GPU, so that these fail before
+    anything is downloaded.
+    """
     if settings.gpu_memory_utilization is not None and settings.device != "cuda":
         raise StartupError(
             "--gpu-memory-utilization needs --device cuda. On the CPU, use --kv-cache-memory-bytes."

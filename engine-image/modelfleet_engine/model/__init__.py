@@ -1,1 +1,1 @@
-"""Finds and reads a model, whichever backend runs it."""
+"""Finds and reads a model's files, independently of the backend that runs it."""

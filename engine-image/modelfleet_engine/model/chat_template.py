@@ -1,4 +1,4 @@
-"""Renders a model's chat template. It is code from outside, so it runs in Jinja's sandbox."""
+"""Renders a model's chat template. A template is untrusted code, so it runs in Jinja's sandbox."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from modelfleet_engine.spec.errors import RequestError, StartupError
 
 
 class _GenerationTag(Extension):
-    """Templates mark the assistant's text with this for training. It changes nothing that is rendered."""
+    """Accepts `{% generation %}`, which marks the assistant's text for training, and renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -29,7 +29,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
+    """Replaces Jinja's `tojson` filter, whose HTML escapes models were not trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -59,7 +59,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
-        """The prompt, with its special tokens already written out."""
+        """Returns the prompt for a conversation, with its special tokens already written out."""
         if taken := sorted(self._reserved.intersection(variables or ())):
             raise RequestError(f"chat_template_kwargs can't set {taken[0]}.", param="chat_template_kwargs")
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}

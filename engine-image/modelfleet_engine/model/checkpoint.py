@@ -31,6 +31,8 @@ _SLICE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Locates one tensor in a safetensors file, and reads it on demand."""
+
     path: Path
     dtype: str  # As safetensors spells it. BF16, I32 and F8_E4M3 are read as unsigned bits.
     shape: tuple[int, ...]
@@ -44,6 +46,7 @@ class StoredTensor:
         return values.reshape(count, *self.shape[1:])
 
     def slices(self) -> Iterator[NDArray[Any]]:
+        """Yields all the rows in order, about a mebibyte at a time."""
         rows = self.shape[0]
         step = max(1, _SLICE_BYTES * rows // self.size_bytes)
         for first in range(0, rows, step):
@@ -67,11 +70,14 @@ class Checkpoint:
         }
 
     def find(self, name: str) -> StoredTensor | None:
-        """Unchecked, so only for choosing what to ask `tensor` for."""
+        """Returns the named tensor unchecked, or None. Use it only to choose what to ask `tensor` for."""
         return self._tensors.get(name)
 
     def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> StoredTensor:
-        """Kernels trust the shapes in config.json, so each tensor is checked against them here."""
+        """Returns the named tensor, or raises StartupError unless it has this shape and one of these dtypes.
+
+        The check matters because the kernels trust the shapes in config.json.
+        """
         tensor = self._tensors.get(name)
         if tensor is None:
             raise StartupError(f"The checkpoint has no tensor {name}. It does not match its config.json.")

@@ -30,7 +30,7 @@ class LayerWeights:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderWeights:
-    """Checked, but not yet read."""
+    """Locates all of a decoder's weights. Their shapes are checked, but their values are not yet read."""
 
     embedding: StoredTensor
     layers: tuple[LayerWeights, ...]

@@ -1,4 +1,4 @@
-"""AWQ, GPTQ and FP8 matrices, read into one form so that backends know no checkpoint's packing.
+"""Reads AWQ, GPTQ and FP8 matrices into one form, so that backends know no checkpoint's packing.
 
     weight[row, column] = (value(codes[row, column]) - zeros[row, group]) * scales[row, group]
 
@@ -19,7 +19,7 @@ from modelfleet_engine.spec.errors import StartupError
 from modelfleet_engine.spec.footprint import CheckpointQuantization
 
 _SLICE_CODES = 1 << 20
-# Which of a word's nibbles holds each of AWQ's eight neighbouring outputs.
+# This gives the nibble of a 32-bit word that holds each of AWQ's eight neighbouring outputs.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
@@ -32,7 +32,7 @@ class CodedRows:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedMatrix:
-    """Checked, but not yet read."""
+    """Locates a quantised matrix's tensors. Their shapes are checked, but their values are not yet read."""
 
     shape: tuple[int, int]  # (outputs, inputs)
     scheme: CheckpointQuantization
@@ -43,11 +43,11 @@ class QuantizedMatrix:
 
     @property
     def group_columns(self) -> int:
-        """How many columns each group has, but for a shorter last one."""
+        """Returns the number of columns in a group. The last group may have fewer."""
         return min(self.scheme.group_columns or self.shape[1], self.shape[1])
 
     def column_groups(self) -> NDArray[np.int32]:
-        """Each column's group. They ascend unless the scheme is `reordered`."""
+        """Returns the group of each column. The groups ascend unless the scheme is `reordered`."""
         ascending = np.arange(self.shape[1], dtype=np.int32) // self.group_columns
         if self.stored_groups is None:
             return ascending
@@ -64,12 +64,12 @@ class QuantizedMatrix:
         return rows
 
     def slices(self) -> Iterator[CodedRows]:
-        """All the rows in order, about a million codes at a time."""
+        """Yields all the rows in order, about a million codes at a time."""
         return self._read(0, self.shape[0], max(1, _SLICE_CODES // self.shape[1]))
 
     def _read(self, first: int, end: int, step: int) -> Iterator[CodedRows]:
         scales, zeros = self._scales_and_zeros()
-        # The integer formats store the transpose, so some rows of ours are a part of all of theirs.
+        # AWQ and GPTQ store the transpose, so reading any of our rows needs all of their rows.
         words = None if self.scheme.method == "fp8" else self.stored_codes.read()
         for start in range(first, end, step):
             stop = min(start + step, end)
@@ -94,7 +94,7 @@ class QuantizedMatrix:
 
 
 def _split_words(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
-    """Each row's words as codes, from the lowest bits up."""
+    """Unpacks each row's 32-bit words into one code per byte, from the lowest bits up."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return octets
@@ -108,7 +108,7 @@ def _split_awq_words(words: NDArray[Any]) -> NDArray[np.uint8]:
 def locate_quantized(
     checkpoint: Checkpoint, module: str, rows: int, columns: int, scheme: CheckpointQuantization
 ) -> QuantizedMatrix | None:
-    """None if the checkpoint left this module in floats."""
+    """Finds a module's quantised matrix. Returns None if the checkpoint left the module in floats."""
     groups = -(-columns // (scheme.group_columns or columns))
     if scheme.method == "fp8":
         return _locate_fp8(checkpoint, module, rows, columns, groups, scheme)

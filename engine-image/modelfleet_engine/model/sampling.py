@@ -1,6 +1,7 @@
-"""Picks tokens from logits on the host. It is the reference for a backend that samples on its device.
+"""Samples tokens from logits on the host. It is the reference for a backend that samples on its device.
 
-In order: the grammar's mask, the bias, penalties, temperature, min_p, top_k, top_p, and the draw.
+The steps are, in order: the grammar's mask, the bias, penalties, temperature, min_p, top_k, top_p, and the
+draw.
 """
 
 import hashlib
@@ -14,22 +15,25 @@ from modelfleet_engine.scheduling.step import Chunk, Logprobs, Sampled, TokenHis
 
 Row = NDArray[np.float32]
 
-# Dividing float32 logits by less than this gains nothing but overflow.
+# A temperature below this is greedy: dividing float32 logits by it would only risk overflow.
 GREEDY_BELOW = 1e-5
 _BLOCK_TOKENS = 256
 
 
 def uniform_draw(seed: int, position: int) -> float:
-    """A number in [0, 1). It keeps no state, so batching, preemption and drafts can't change it."""
+    """Returns a pseudorandom number in [0, 1) for a seed and a position.
+
+    It keeps no state, so batching, preemption and drafts can't change it.
+    """
     digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
 def sample_chunks(logits: NDArray[np.float32], chunks: Sequence[Chunk]) -> list[Sampled]:
-    """`logits` has each chunk's `logit_rows`, in order.
+    """Samples each chunk's new tokens. `logits` has each chunk's `logit_rows`, in order.
 
-    A guess holds only if it is the token that is picked there anyway. So drafts change neither the
-    output's distribution nor, for a given seed, the output.
+    A draft token is accepted only if it is the token that is sampled at its position anyway. So drafts change
+    neither the output's distribution nor, for a given seed, the output.
     """
     results = []
     first_row = 0
@@ -56,7 +60,7 @@ def sample_chunks(logits: NDArray[np.float32], chunks: Sequence[Chunk]) -> list[
 
 
 def sample(logits: Row, sampling: SamplingParams, position: int) -> int | None:
-    """The token for `position`, or None if the best logit is not a number."""
+    """Samples the token for `position`. Returns None if the best logit is NaN or infinite."""
     best = int(logits.argmax())
     if not -np.inf < logits.item(best) < np.inf:
         return None
@@ -73,6 +77,7 @@ def sample(logits: Row, sampling: SamplingParams, position: int) -> int | None:
 
 
 def _processed(logits: Row, sampling: SamplingParams, chunk: Chunk) -> Row:
+    """Returns the logits with the grammar's mask, the bias and the penalties applied."""
     if chunk.allowed is None and chunk.history is None and not sampling.logit_bias:
         return logits
     logits = logits.copy()
@@ -88,7 +93,11 @@ def _processed(logits: Row, sampling: SamplingParams, chunk: Chunk) -> Row:
 
 
 def _penalise(logits: Row, sampling: SamplingParams, history: TokenHistory) -> None:
-    """Repetition counts the prompt too, as in transformers. The others don't, as in OpenAI's API."""
+    """Applies the penalties in place.
+
+    The repetition penalty counts the prompt too, as in transformers. The others count only the output, as in
+    OpenAI's API.
+    """
     if (penalty := sampling.repetition_penalty) != 1:
         history_ids = np.array(history.token_ids)
         logits[history_ids] = np.where(
@@ -99,13 +108,16 @@ def _penalise(logits: Row, sampling: SamplingParams, history: TokenHistory) -> N
 
 
 def _kept_tokens(weights: Row, sampling: SamplingParams) -> NDArray[np.intp]:
-    """Those that min_p, top_k and top_p leave, by id. Ties at a cut are kept. The best weighs 1."""
+    """Returns the ids of the tokens that min_p, top_k and top_p keep, including any that tie at a cut.
+
+    `weights` must be scaled so that the largest is 1.
+    """
     floor = sampling.min_p
     if 0 < sampling.top_k < len(weights):
         floor = max(floor, np.partition(weights, -sampling.top_k).item(-sampling.top_k))
     total = None
     if floor == 0:
-        # Tokens this light weigh less together than top_p drops, so they need no sorting.
+        # Tokens below this floor weigh less together than top_p drops, so they need no sorting.
         total = float(weights.sum())
         floor = min(1, (1 - sampling.top_p) * total / len(weights))
     kept = np.flatnonzero(weights >= floor)
@@ -118,7 +130,10 @@ def _kept_tokens(weights: Row, sampling: SamplingParams) -> NDArray[np.intp]:
 
 
 def _draw(weights: Row, draw: float) -> int:
-    """The first index whose running total passes `draw` of the whole. Finding its block first is faster."""
+    """Returns the first index whose running total passes the share `draw` of the whole.
+
+    It finds the block first, which is faster than one long running total.
+    """
     starts = np.arange(0, len(weights), _BLOCK_TOKENS)
     blocks = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
     target = draw * blocks[-1]

@@ -1,4 +1,4 @@
-"""A model's files, from a folder or the hub. Each is downloaded only when it is asked for."""
+"""Finds a model's files in a folder or on the hub. Each is downloaded only when it is asked for."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ class ModelSource:
             raise StartupError(f"--revision is for hub models, and {model} is a folder. Leave it out.")
 
     def find(self, filename: str) -> Path | None:
-        """The file's local path, or None if the model has no such file."""
+        """Returns the file's local path, or None if the model has no such file."""
         if self._folder is None:
             return self._download(filename)
         path = self._folder / filename
@@ -33,6 +33,7 @@ class ModelSource:
         )
 
     def read_json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
+        """Returns the JSON object in a file. A missing file gives an empty one, unless it is `required`."""
         path = self.require(filename) if required else self.find(filename)
         if path is None:
             return {}
@@ -45,6 +46,7 @@ class ModelSource:
         return content
 
     def _download(self, filename: str) -> Path | None:
+        """Downloads a file into the hub's cache and returns its path, or None if the model lacks it."""
         # Imported here because it is slow, and a model in a folder has no use for it.
         from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
@@ -66,7 +68,7 @@ class ModelSource:
             return None
         except Exception as error:
             cause = error.__cause__ or error
-            # Mirrors answer a bare 404. An outage must not pass for a model without this file.
+            # Mirrors answer a bare 404 for a missing file. An outage must not be mistaken for one.
             if getattr(getattr(cause, "response", None), "status_code", None) == 404:
                 return None
             if isinstance(error, errors.LocalEntryNotFoundError) and (

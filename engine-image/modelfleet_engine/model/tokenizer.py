@@ -1,4 +1,4 @@
-"""Text to tokens and back."""
+"""Converts text to tokens and back, and loads the model's chat templates."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -50,16 +50,16 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError("The prompt is not valid Unicode: it has a lone surrogate.") from error
-        # Unlike `encode`, the batch form lets other threads run meanwhile.
+        # Unlike `encode`, the batch form releases the GIL.
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens are written out. Ids that only pad the model's vocabulary have no text."""
+        """Returns the tokens' text, special tokens included. Ids that only pad the vocabulary have none."""
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
     def token_bytes(self, token_id: int) -> bytes:
-        """One token's text, which may be part of a character."""
+        """Returns one token's bytes, which may be only part of a UTF-8 character."""
         token: str = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self._added:
             return token.encode()
@@ -85,6 +85,7 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _template_texts(source: ModelSource, config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the chat templates by name. chat_template.jinja wins over tokenizer_config.json."""
     if path := source.find("chat_template.jinja"):
         return {"default": path.read_text(encoding="utf-8", errors="replace")}
     value = config.get("chat_template")

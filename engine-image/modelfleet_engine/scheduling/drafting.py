@@ -1,21 +1,21 @@
-"""Where a step's guesses come from."""
+"""Proposes draft tokens for speculative decoding."""
 
 import sys
 from collections.abc import Sequence
 
 from modelfleet_engine.scheduling.request import Request
 
-# Bounds the time that a search takes in a very long context.
+# Only this many recent tokens are searched, which bounds the time in a very long context.
 _WINDOW_TOKENS = 32768
 
 
 class NgramDrafter:
-    """Guesses that the last few tokens go on as they did when they last occurred."""
+    """Finds where the last few tokens last occurred, and proposes the tokens that followed them there."""
 
     def __init__(self, draft_tokens: int, shortest_match: int, longest_match: int) -> None:
         self._draft_tokens = draft_tokens
         self._match_sizes = range(shortest_match, longest_match + 1)
-        # A character for each token, so that `rfind` does the searching.
+        # Each request's tokens are kept as one character each, so that `rfind` can search them.
         self._texts: dict[Request, str] = {}
 
     def propose(self, request: Request, most_tokens: int) -> Sequence[int]:
@@ -31,10 +31,10 @@ class NgramDrafter:
             end, matched = start + size, size
         if not matched:
             return ()
-        # A short match is weak evidence, and each wrong guess costs a row of the batch.
+        # A short match is weak evidence, and each rejected draft token costs a row of the batch.
         trusted = self._draft_tokens if matched == self._match_sizes[-1] else matched
         count = min(most_tokens, self._draft_tokens, trusted)
-        # A match close to the end is a loop, which may go round again.
+        # A match close to the end suggests a loop, so repeat it to fill the draft.
         return (token_ids[end : end + count] * count)[:count]
 
     def forget(self, request: Request) -> None:
@@ -42,7 +42,7 @@ class NgramDrafter:
 
 
 class PlaceholderDrafter:
-    """Reserves room for guesses, which a backend with a draft model fills in."""
+    """Proposes zeros to reserve room in the step. `DraftedBackend` replaces them with real draft tokens."""
 
     def __init__(self, draft_tokens: int) -> None:
         self._draft_tokens = draft_tokens

@@ -1,4 +1,4 @@
-"""Which pages of the KV cache are in use, and which idle ones hold a prefix worth keeping."""
+"""Allocates the KV cache's pages, and keeps full ones as a prefix cache."""
 
 from array import array
 from collections import OrderedDict
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from modelfleet_engine.scheduling.request import Request
 from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
-# The page before (or the salt, for a first page) and this page's tokens. A key holds the tokens
-# themselves, not a digest, so every hit is confirmed by comparing them.
+# A cached page's key is the number of the page before it (or the cache salt, for a first page) and its own
+# tokens. It holds the tokens themselves, not a digest, so every hit is confirmed by comparing them.
 _Key = tuple[int | str, bytes]
 
 
@@ -22,18 +22,20 @@ def _key(request: Request, pages: Sequence[int], index: int) -> _Key:
 
 
 class PagePool:
-    """A page is blank, in use, or idle: cached, held by no request, and the next to go if oldest.
+    """Hands out pages to requests, and evicts the least recently used cached page when none is blank.
 
-    A request that holds a cached page holds all those before it, and lets go of the last first. So a
-    page is evicted only after every page whose key names it, and its number is safe to use in keys.
+    A page is blank, in use, or idle: cached, but held by no request.
+
+    A request that holds a cached page holds all those before it, and releases the last first. So a page is
+    evicted only after every page whose key names it, and its number is safe to use in keys.
     """
 
     def __init__(self, total_pages: int) -> None:
         self.total_pages = total_pages
-        # A stack, so that a light load keeps to the few pages that are already resident.
+        # This is a stack, so that a light load reuses the few pages that are already resident.
         self._blank = list(reversed(range(total_pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._holders: dict[int, int] = {}  # Of cached pages only.
+        self._holders: dict[int, int] = {}  # The reference count of each cached page.
         self._page_by_key: dict[_Key, int] = {}
         self._key_by_page: dict[int, _Key] = {}
 
@@ -42,7 +44,10 @@ class PagePool:
         return len(self._blank) + len(self._idle)
 
     def admit(self, request: Request) -> bool:
-        """Gives it its cached prefix and pages for the rest, or changes nothing and returns False."""
+        """Gives a request its cached prefix, and pages for the rest of its tokens.
+
+        If there are too few pages, it changes nothing and returns False.
+        """
         hits: list[int] = []
         # The last token is always computed: its logits are not cached.
         for index in range((len(request.token_ids) - 1) // PAGE_TOKENS):
@@ -60,7 +65,10 @@ class PagePool:
         return self.grow(request, len(request.token_ids))
 
     def grow(self, request: Request, tokens: int) -> bool:
-        """Extends its pages to hold `tokens`, or changes nothing and returns False."""
+        """Extends a request's pages to hold `tokens`.
+
+        If too few are free, it changes nothing and returns False.
+        """
         missing = pages_for(tokens) - len(request.pages)
         if missing > self.free_pages:
             return False
@@ -68,7 +76,7 @@ class PagePool:
         return True
 
     def publish(self, request: Request) -> None:
-        """Offers its newly filled pages to other requests."""
+        """Adds a request's newly filled pages to the prefix cache."""
         pages = list(request.pages)
         filled = request.computed_tokens // PAGE_TOKENS
         for index in range(request.published_pages, filled):
@@ -85,6 +93,7 @@ class PagePool:
         request.published_pages = filled
 
     def release(self, request: Request) -> None:
+        """Takes back a request's pages. Those in the prefix cache stay there until they are evicted."""
         self._blank += reversed(request.pages[request.published_pages :])
         for page in reversed(request.pages[: request.published_pages]):
             self._holders[page] -= 1

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it."""
+"""Defines a request, as the scheduler sees it, and its sampling parameters."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
@@ -8,7 +8,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SamplingParams:
-    """How to pick a token. The draw depends on the seed and the position, never on the batch.
+    """Says how to sample a token. The draw depends on the seed and the position, never on the batch.
 
     model/sampling.py defines what each field means, and the order in which they apply.
     """
@@ -29,37 +29,40 @@ class SamplingParams:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
     def without(self, token_ids: frozenset[int]) -> "SamplingParams":
+        """Returns a copy that can never sample these tokens."""
         bias = dict(self.logit_bias) | dict.fromkeys(token_ids, float("-inf"))
         return replace(self, logit_bias=tuple(bias.items()))
 
 
 class Grammar(Protocol):
-    """Follows one request's output, and says what may come next."""
+    """Constrains one request's output by saying which tokens may come next."""
 
     def allowed(self) -> bytes | None:
-        """A mask in the form of `Chunk.allowed`, or None if any token may come."""
+        """Returns a token mask in the form of `Chunk.allowed`, or None if any token may come next."""
 
     def accept(self, token_id: int) -> bool:
-        """False if the grammar can't go on."""
+        """Advances past a sampled token. Returns False if the grammar has failed."""
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Request:
-    """The scheduler owns one from `add` until it ends."""
+    """Holds one sequence's tokens and progress. The scheduler owns it from `add` until it ends."""
 
     token_ids: list[int]  # The prompt, then the output so far.
     max_tokens: int
-    min_tokens: int = 0  # No stop token is picked before this many.
+    min_tokens: int = 0  # No stop token is sampled before the output has this many tokens.
     stop_token_ids: frozenset[int] = frozenset()
     sampling: SamplingParams = field(default_factory=SamplingParams)
     cache_salt: str = ""  # Requests share cached pages only if they share this.
     grammar: Grammar | None = field(default=None, init=False)
     prompt_tokens: int = field(init=False)
-    cached_tokens: int | None = field(default=None, init=False)  # Its hit when it was first admitted.
-    computed_tokens: int = field(default=0, init=False)  # Those whose keys and values are in `pages`.
+    # The prompt tokens found in the prefix cache when the request was first admitted.
+    cached_tokens: int | None = field(default=None, init=False)
+    computed_tokens: int = field(default=0, init=False)  # The tokens whose keys and values are in `pages`.
     pages: tuple[int, ...] = field(default=(), init=False)
     published_pages: int = field(default=0, init=False)  # How many of `pages` are in the prefix cache.
-    # Whether a token's pick depends on more than `sampling`. Such a request is never drafted for.
+    # True if sampling depends on the tokens so far, through penalties, `min_tokens` or a grammar. Such a
+    # request gets no draft tokens.
     has_stateful_sampling: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -67,6 +70,7 @@ class Request:
         self.has_stateful_sampling = bool(self.sampling.has_penalties or self.min_tokens)
 
     def follow(self, grammar: Grammar) -> None:
+        """Constrains the output to `grammar`."""
         self.grammar, self.has_stateful_sampling = grammar, True
 
     @property

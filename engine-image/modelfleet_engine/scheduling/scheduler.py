@@ -1,4 +1,4 @@
-"""Continuous batching under a sequence limit, a token budget and the KV cache's size."""
+"""Batches requests continuously, within a sequence limit, a token budget and the KV cache's size."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from modelfleet_engine.scheduling.request import FinishReason, Request
 from modelfleet_engine.scheduling.step import Chunk, Limit, Output, Sampled, StepPlan, TokenHistory
 from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
-# Half the cost of calling a named tuple's class, for those that are made once a token.
+# This builds a named tuple at half the cost of calling its class. It is for those made for every token.
 _make = tuple.__new__
 
 
@@ -28,18 +28,22 @@ class SchedulerLoad(NamedTuple):
 
 
 class Drafter(Protocol):
+    """Proposes draft tokens for speculative decoding."""
+
     def propose(self, request: Request, most_tokens: int) -> Sequence[int]:
-        """Guesses at the tokens that follow the request's, if it has any."""
+        """Returns up to `most_tokens` tokens that are likely to come next. It may return none."""
 
     def forget(self, request: Request) -> None:
-        """The request has left the batch."""
+        """Drops any state kept for a request that has left the batch."""
 
 
 class Scheduler:
-    """Call `plan`, compute its chunks, then `account`. Add and abort only between steps.
+    """Chooses the tokens that each step computes.
 
-    `running` followed by `waiting` is always in order of arrival. Only the newest running request is
-    ever preempted, so the oldest always advances and none starves.
+    Call `plan`, compute its chunks, then call `account`. Add and abort requests only between steps.
+
+    `running` followed by `waiting` is always in order of arrival. Only the newest running request is ever
+    preempted, so the oldest always advances and none starves.
     """
 
     def __init__(
@@ -70,15 +74,16 @@ class Scheduler:
         self.waiting.append(request)
 
     def abort(self, request: Request) -> None:
-        """Frees the request's pages. It is harmless to abort one that has ended."""
+        """Removes a request and frees its pages. It does nothing if the request has already ended."""
         if request.pages:
             self._retire(request)
         elif request in self.waiting:
             self.waiting.remove(request)
 
     def plan(self) -> StepPlan:
+        """Plans the next step: running requests first, then waiting ones that fit, then draft tokens."""
         preempted = self._make_room()
-        # Only the newest running request can be partway through its prompt, so streams go first.
+        # Only the newest running request can be partway through its prompt, so decoding goes first.
         chunks = [
             _next_chunk(r, 1)
             if r.has_stateful_sampling
@@ -103,7 +108,10 @@ class Scheduler:
         return StepPlan(self.running.copy(), chunks, admitted, preempted, held_back_by)
 
     def account(self, plan: StepPlan, sampled: Sequence[Sampled]) -> list[Output]:
-        """Takes what the backend gave for each chunk that samples, in order."""
+        """Appends a step's sampled tokens to their requests, and retires the requests that have finished.
+
+        `sampled` has one result for each chunk that samples, in order.
+        """
         due = plan.requests
         if due and (last := plan.chunks[-1]).sampling is None:
             *due, unfinished = due
@@ -136,7 +144,10 @@ class Scheduler:
         return outputs
 
     def _make_room(self) -> list[Request]:
-        """Gives each running request pages for all its tokens, at the newest ones' expense."""
+        """Gives each running request pages for all its tokens, preempting the newest if pages run out.
+
+        Returns the preempted requests.
+        """
         preempted: list[Request] = []
         for request in [r for r in self.running if len(r.token_ids) > len(r.pages) * PAGE_TOKENS]:
             while request.pages and not self.pages.grow(request, len(request.token_ids)):
@@ -147,7 +158,7 @@ class Scheduler:
         return preempted
 
     def _admit(self, budget_tokens: int) -> Limit | None:
-        """Moves the oldest waiting request into the batch, or names the limit that keeps it out."""
+        """Moves the oldest waiting request into the batch, or returns the limit that keeps it out."""
         if len(self.running) >= self.limits.max_num_seqs:
             return "sequences"
         if budget_tokens == 0:
@@ -161,7 +172,10 @@ class Scheduler:
         return None
 
     def _add_drafts(self, drafter: Drafter, chunks: list[Chunk], budget_tokens: int) -> None:
-        """Guesses get only the tokens and pages that are left over, so they never hold a request back."""
+        """Appends draft tokens to the chunks.
+
+        They use only the tokens and pages that are left over, so they never hold a request back.
+        """
         for index, (request, chunk) in enumerate(zip(self.running, chunks, strict=True)):
             room_tokens = (len(request.pages) + self.pages.free_pages) * PAGE_TOKENS - len(request.token_ids)
             most_tokens = min(budget_tokens, room_tokens, request.max_tokens - request.output_tokens - 1)
@@ -183,6 +197,10 @@ class Scheduler:
 
 
 def _next_chunk(request: Request, budget_tokens: int) -> Chunk:
+    """Returns a request's next uncomputed tokens, up to the budget.
+
+    Only a chunk that reaches the last token samples.
+    """
     start, sampling = request.computed_tokens, request.sampling
     token_ids = request.token_ids[start : start + budget_tokens]
     if start + budget_tokens < len(request.token_ids):

@@ -1,4 +1,4 @@
-"""One step's plan and its outcome, as data. They are named tuples because each token makes some."""
+"""Defines a step's plan and its outputs. They are named tuples, which are cheap to make for every token."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -9,25 +9,27 @@ Limit = Literal["sequences", "tokens", "kv"]
 
 
 class TokenHistory(NamedTuple):
-    """What penalties count."""
+    """Holds the tokens that the repetition, frequency and presence penalties count."""
 
     token_ids: Sequence[int]  # The prompt, then the output so far.
     prompt_tokens: int
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. Decoding is a chunk of one; there is no other phase.
+    """Holds the consecutive tokens of one sequence that a step computes.
 
-    It holds only plain values, so it can be sent to another process.
+    There are no separate prefill and decode phases: decoding is a chunk of one token. A chunk holds only
+    plain values, so it can be sent to another process.
     """
 
     token_ids: Sequence[int]
     start_position: int
     pages: tuple[int, ...]  # From position 0, at least as far as this chunk's last token.
     sampling: SamplingParams | None  # None while more of the prompt is to come.
-    draft_tokens: int = 0  # How many of the last `token_ids` are guesses. 0 if either field below is set.
+    # How many of the last `token_ids` are drafts. It is 0 if either field below is set.
+    draft_tokens: int = 0
     history: TokenHistory | None = None  # Set if `sampling` has penalties.
-    allowed: bytes | None = None  # Token t may be picked if `allowed[t // 8] >> t % 8 & 1`.
+    allowed: bytes | None = None  # Token t may be sampled if `allowed[t // 8] >> t % 8 & 1`.
 
     @property
     def end_position(self) -> int:
@@ -35,19 +37,22 @@ class Chunk(NamedTuple):
 
     @property
     def logit_rows(self) -> int:
-        """How many of its last tokens need logits."""
+        """Returns how many of the chunk's last tokens need logits."""
         return 1 + self.draft_tokens if self.sampling else 0
 
 
 class Logprobs(NamedTuple):
-    """Of the model's own distribution, before any mask, bias, penalty or temperature."""
+    """Holds log probabilities from the model's raw logits, before any mask, bias, penalty or temperature."""
 
     chosen: float
     top: Sequence[tuple[int, float]]  # The likeliest first.
 
 
 class Sampled(NamedTuple):
-    """What a chunk gave: the guesses that held, then one more token. No token fails its request."""
+    """Holds a chunk's new tokens: the accepted draft tokens, then one more.
+
+    If there are none, the request fails.
+    """
 
     token_ids: Sequence[int]
     logprobs: Sequence[Logprobs] = ()  # One for each token, if they were asked for.
@@ -56,9 +61,9 @@ class Sampled(NamedTuple):
 class StepPlan(NamedTuple):
     requests: Sequence[Request]
     chunks: Sequence[Chunk]  # One for each of `requests`.
-    admitted: Sequence[Request]  # Those that joined the batch in this step, new or once preempted.
+    admitted: Sequence[Request]  # The requests that joined the batch in this step, new or resumed.
     preempted: Sequence[Request]
-    held_back_by: Limit | None  # None if the step does all the work there is.
+    held_back_by: Limit | None  # The limit that left work for later, or None if none was left.
 
 
 class Output(NamedTuple):

@@ -1,1 +1,1 @@
-"""The OpenAI API, health and metrics."""
+"""Serves the OpenAI API, health and metrics over HTTP."""

@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""Handles the HTTP routes."""
 
 import asyncio
 import logging
@@ -24,7 +24,8 @@ from modelfleet_engine.spec.errors import RequestError
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = "X-Request-Id"
-# A client that takes nothing for this long would otherwise keep its place in the queue for ever.
+# A stream is closed if its client reads nothing for this long, or it would hold its place in the queue for
+# ever.
 STALLED_CLIENT_SECONDS = 120
 
 
@@ -37,7 +38,7 @@ class EngineApi:
         self._grammar_compiler = GrammarCompiler(self._model)
         # One thread keeps requests in order, and bounds the memory that tokenising takes.
         self._tokenizing = ThreadPoolExecutor(1, "tokenizer")
-        # A hard schema can take a second, which requests without one should not wait for.
+        # A complex schema can take a second to compile, and other requests should not wait for that.
         self._compiling = ThreadPoolExecutor(1, "grammar")
         self._is_draining = False
         self._in_flight = 0
@@ -95,7 +96,7 @@ class EngineApi:
 
     async def _complete(self, http_request: web.Request, *, is_chat: bool) -> web.StreamResponse:
         self._check_available()
-        # Shedding comes before the body is read, so that overload costs next to nothing.
+        # Load is shed before the body is read, so that refusing a request costs almost nothing.
         if self._in_flight >= self._engine.max_requests:
             raise self._engine.shed("max_num_queued_reqs")
         self._engine.check_room(1)
@@ -125,6 +126,7 @@ class EngineApi:
                 _log_end(http_request, prepared, generations)
 
     async def _read_request(self, http_request: web.Request, *, is_chat: bool) -> PreparedRequest:
+        """Reads, checks and tokenises a request, and compiles its grammar if it has one."""
         async with self._bodies.read(http_request) as body:
             prepared = await asyncio.wrap_future(
                 self._tokenizing.submit(prepare, body, self._model, is_chat=is_chat)
@@ -143,6 +145,7 @@ class EngineApi:
 async def _stream(
     http_request: web.Request, collector: OutputCollector, encoder: ResponseEncoder, include_usage: bool
 ) -> web.StreamResponse:
+    """Sends the output as server-sent events. An error partway is sent as the last event."""
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
     )
@@ -163,7 +166,8 @@ async def _stream(
                     ending += events
             ending += f"{encoder.usage_event() if include_usage else ''}data: [DONE]\n\n"
         except RequestError as error:
-            # With no [DONE], even a client that skips this event can tell that the answer is cut short.
+            # Leave out [DONE], so that even a client that skips this event can tell that the output was cut
+            # short.
             ending += event(error_body(error))
         await send(ending, is_last=True)
     except (ConnectionError, TimeoutError):
@@ -173,7 +177,7 @@ async def _stream(
 
 
 def _request_id(request: web.Request) -> str:
-    """The client's, if it is fit for a log line and a header."""
+    """Returns the request's id: the client's if that is safe in a log line and a header, or a new one."""
     if _REQUEST_ID not in request:
         given = request.headers.get(_REQUEST_ID, "")
         request[_REQUEST_ID] = given if re.fullmatch("[!-~]{1,128}", given) else secrets.token_hex(16)
@@ -203,6 +207,7 @@ def _log_end(request: web.Request, prepared: PreparedRequest, generations: Seque
 
 @web.middleware
 async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turns any exception from a handler into an error response in OpenAI's format."""
     try:
         return await handler(request)
     except RequestError as error:
@@ -223,6 +228,6 @@ def _error_response(request: web.Request, error: RequestError) -> web.Response:
         response.headers["Retry-After"] = str(error.retry_after_seconds)
     if error.status == 503:
         response.force_close()  # A retry on this connection would only come back here.
-    # A future holds the error, whose frames hold the future and the body: a cycle.
+    # Break a reference cycle: a future holds the error, whose frames hold the future and the body.
     error.__traceback__ = None
     return response

@@ -23,7 +23,7 @@ class BodyReader:
 
     @asynccontextmanager
     async def read(self, request: web.Request) -> AsyncIterator[bytearray]:
-        """The body counts against the total, and exists, until the block is left."""
+        """Reads a request's body. It counts against the limit on all bodies until the block is left."""
         body = bytearray()
         try:
             await self._fill(body, request)
@@ -59,6 +59,7 @@ class BodyReader:
 
 
 def parse_json(text: str | bytes | bytearray, name: str = "The body") -> object:
+    """Parses JSON from a client. Raises RequestError if it is malformed or nested too deeply."""
     too_deep = RequestError(f"{name} is nested more than {MAX_DEPTH} levels deep.")
     try:
         value = json.loads(text)

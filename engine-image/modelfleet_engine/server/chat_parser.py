@@ -1,4 +1,4 @@
-"""Sorts a chat's output, as it arrives, into thoughts, answer and tool calls."""
+"""Splits a chat's output, as it arrives, into reasoning, content and tool calls."""
 
 import json
 import secrets
@@ -18,9 +18,10 @@ class MessageParts:
 
 
 class ChatParser:
-    """The result is the same however the text is cut up. What is not a well-formed call is content.
+    """Parses one choice's text incrementally, with the same result however the text is cut up.
 
-    Each state moves what it can out of the buffer, and returns True if another state should go on.
+    Anything that is not a well-formed tool call is content. Each state is a method that moves what it can out
+    of the buffer, and returns True if the next state should run at once.
     """
 
     def __init__(self, markup: Markup) -> None:
@@ -31,16 +32,19 @@ class ChatParser:
         self._parts = MessageParts()
         self._is_final = False
         self._skips_space = markup.thinking == "begun"
-        self._call_prefix = ""  # What led up to the call that is being read.
+        # The opener and whitespace before the current call, kept in case it is malformed.
+        self._call_prefix = ""
         states = {"never": self._answer_start, "maybe": self._start, "begun": self._reasoning}
         self._state: Callable[[], bool] = states[markup.thinking]
         self.call_count = 0
 
     @property
     def is_done(self) -> bool:
+        """Returns True once a tool call has been parsed, if the request allows only one."""
         return self.call_count > 0 and not self._markup.parallel_calls
 
     def feed(self, text: str, *, is_final: bool = False) -> MessageParts:
+        """Takes more text, and returns the parts that are now certain. `is_final` flushes the rest."""
         self._buffer += text
         self._parts = MessageParts()
         self._is_final = is_final
@@ -53,14 +57,20 @@ class ChatParser:
         return self._parts
 
     def _enter(self, state: Callable[[], bool], rest: str | None = None) -> bool:
-        """With `rest`, a marker has just been passed, and the space after it is not text."""
+        """Switches to `state`.
+
+        `rest`, if given, is the text after a marker, whose leading space is dropped.
+        """
         self._state = state
         if rest is not None:
             self._buffer, self._skips_space = rest, True
         return True
 
     def _take_until(self, marker: str) -> tuple[str, str | None]:
-        """The text that is surely before `marker` and its leading space, and what follows it if it came."""
+        """Removes from the buffer the text that is certainly before `marker`, less trailing whitespace.
+
+        Returns that text, and what follows the marker, or None if the marker has not arrived.
+        """
         before, found, rest = self._buffer.partition(marker)
         if found:
             text = before.rstrip()
@@ -117,7 +127,7 @@ class ChatParser:
             self._parts.content += self._call_prefix
             return self._enter(self._before_call if self._opener else self._plain)
         for call in calls if self._markup.parallel_calls else calls[:1]:
-            # Mistral's templates take back only ids of nine letters and digits.
+            # Mistral's templates accept only ids of nine letters and digits.
             identity = {"index": self.call_count, "id": secrets.token_hex(5)[:9], "type": "function"}
             self._parts.calls.append(identity | {"function": call})
             self.call_count += 1

@@ -1,4 +1,4 @@
-"""Turns one request's tokens into the pieces of one choice."""
+"""Turns one request's tokens into the deltas of one choice."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from modelfleet_engine.server.text_stream import TextStream
 
 
 class ScoredToken(NamedTuple):
+    """Holds a sampled token's log probabilities, and the offset of its text in the output."""
+
     token_id: int
     logprobs: Logprobs
     text_offset: int
@@ -21,16 +23,20 @@ class ScoredToken(NamedTuple):
 
 @dataclass(slots=True)
 class ChoiceDelta:
+    """Holds what one token adds to a choice."""
+
     index: int
     content: str
     reasoning: str = ""
     calls: list[Json] | None = None
     scored: ScoredToken | None = None
     finish_reason: str | None = None
-    output_tokens: int = 0  # The choice's, so far.
+    output_tokens: int = 0  # The choice's total so far.
 
 
 class Choice:
+    """Detokenises one choice's output, and finds its stop strings, reasoning and tool calls."""
+
     def __init__(
         self, index: int, request: Request, parameters: Parameters, markup: Markup, tokenizer: Tokenizer
     ) -> None:
@@ -52,7 +58,10 @@ class Choice:
     def add(
         self, token_id: int, logprobs: Logprobs | None, reason: FinishReason | None
     ) -> ChoiceDelta | None:
-        """None if there is nothing to send yet. A piece may finish before the scheduler's request does."""
+        """Takes the next token and returns its delta, or None if there is nothing to send yet.
+
+        A stop string or a tool call can finish the choice before the scheduler finishes the request.
+        """
         self.output_tokens += 1
         if self.output_tokens > self.request.min_tokens:
             self._text.stop = self._stop
@@ -76,7 +85,7 @@ class Choice:
 
 
 def _hidden_ids(markup: Markup, tokenizer: Tokenizer) -> frozenset[int]:
-    """Special tokens, but for those that the parser looks for."""
+    """Returns the special tokens to leave out of the text: all except the markers that the parser needs."""
     markers = [THINK, END_THINK] if markup.thinking != "never" else []
     if markup.calls:
         markers += [markup.calls.opener, markup.calls.closer]

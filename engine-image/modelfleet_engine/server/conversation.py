@@ -24,9 +24,9 @@ class ToolFunction:
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: list[Json]
-    tools: list[Json]  # As they were given, for the prompt.
+    tools: list[Json]  # The tools as the client gave them, for the prompt.
     tool_choice: ToolChoice
-    functions: list[ToolFunction]  # Those that may be called.
+    functions: list[ToolFunction]  # The functions that `tool_choice` allows.
     parallel_tool_calls: bool
     add_generation_prompt: bool
     template_variables: Json
@@ -66,6 +66,7 @@ def _function(tool: Fields) -> ToolFunction:
 
 
 def _tool_choice(fields: Fields, functions: list[ToolFunction]) -> tuple[ToolChoice, list[ToolFunction]]:
+    """Returns the kind of `tool_choice`, and the functions that it allows."""
     match fields.take("tool_choice"):
         case "none":
             return "none", []
@@ -75,7 +76,9 @@ def _tool_choice(fields: Fields, functions: list[ToolFunction]) -> tuple[ToolCho
             return "required", functions
         case {"type": "function", "function": {"name": name}} if any(f.name == name for f in functions):
             return "named", [function for function in functions if function.name == name]
-    raise fields.invalid("tool_choice", "must be none or auto or, with tools, required or one of them")
+    raise fields.invalid(
+        "tool_choice", "must be none or auto; with tools, it may also be required or name one of them"
+    )
 
 
 def _message(fields: Fields) -> Json:

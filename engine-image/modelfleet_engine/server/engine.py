@@ -1,4 +1,4 @@
-"""The model loop as the event loop sees it: an order goes in and pieces of text come out."""
+"""Connects the HTTP handlers to the model loop: it submits requests, and delivers their output as text."""
 
 import asyncio
 import logging
@@ -23,14 +23,14 @@ from modelfleet_engine.spec.footprint import PAGE_TOKENS
 log = logging.getLogger(__name__)
 
 STUCK_STEP_SECONDS = 300
-# Tokens and their alternatives that one answer may keep in memory, unless the context is longer.
+# One response may hold this many unsent tokens and top logprobs, or the context length if that is more.
 MAX_UNSENT_TOKENS = 1 << 17
 _LAST_STEP_SECONDS = 5
 _LONGEST_RETRY_SECONDS = 30
 
 
 class OutputCollector:
-    """The pieces of one order's choices, in the order that they were made."""
+    """Queues the deltas of one HTTP request's choices, in the order in which they were made."""
 
     def __init__(self, prepared: PreparedRequest, arrival_seconds: float, max_unsent_tokens: int) -> None:
         self.generations = [
@@ -45,6 +45,7 @@ class OutputCollector:
         self._unsent_tokens = 0
 
     def put(self, delta: ChoiceDelta) -> None:
+        """Queues a delta. Raises RequestError if too many tokens are waiting to be sent."""
         self._unsent_tokens += 1 + (len(delta.scored.logprobs.top) if delta.scored else 0)
         if self._unsent_tokens > self._max_unsent_tokens:
             raise RequestError(
@@ -59,6 +60,7 @@ class OutputCollector:
         self._changed.set()
 
     async def batches(self) -> AsyncIterator[list[ChoiceDelta]]:
+        """Yields the queued deltas until every choice has finished. If one fails, it raises that error."""
         while self._ready or (self.unfinished and not self._error):
             if self._ready:
                 deltas, self._ready = self._ready, []
@@ -74,6 +76,8 @@ class OutputCollector:
 
 @dataclass(slots=True)
 class Generation:
+    """Tracks one choice while the engine generates it."""
+
     collector: OutputCollector
     choice: Choice
     times: RequestTimes
@@ -81,7 +85,10 @@ class Generation:
 
 
 class Engine:
-    """Every method belongs to the event loop's thread."""
+    """Admits requests to the model loop and collects their output.
+
+    Call it only on the event loop's thread.
+    """
 
     def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
         self.model = model
@@ -89,7 +96,7 @@ class Engine:
         self.max_requests = settings.max_num_queued_reqs or max(256, 4 * settings.max_num_seqs)
         kv_tokens = model.backend.kv_pages * PAGE_TOKENS
         self._max_queued_tokens = settings.max_num_queued_tokens or max(1 << 19, 4 * kv_tokens)
-        self._queued_tokens = 0  # Of the prompts that have had no first token.
+        self._queued_tokens = 0  # The tokens of the prompts that have no first output token yet.
         self._refusal: RequestError | None = None
         self._generations: dict[Request, Generation] = {}
         post = asyncio.get_running_loop().call_soon_threadsafe
@@ -103,19 +110,24 @@ class Engine:
         self._loop.start()
 
     def check_health(self) -> None:
+        """Raises a 503 error if the model loop has failed or is stuck in a step."""
         if self.failure.done():
             raise RequestError("The model loop failed. See the server's log.", status=503)
         if self._loop.step_age_seconds > STUCK_STEP_SECONDS:
             raise RequestError(f"The model loop has been stuck for {STUCK_STEP_SECONDS} seconds.", status=503)
 
     def check_room(self, requests: int) -> None:
+        """Raises a 429 error if the queue has no room for this many more requests."""
         if len(self._generations) + requests > self.max_requests:
             raise self.shed("max_num_queued_reqs")
         if self._queued_tokens >= self._max_queued_tokens:
             raise self.shed("max_num_queued_tokens")
 
     def shed(self, limit: str) -> RequestError:
-        """The client is told to wait as long as the head of the queue has."""
+        """Counts a rejection at `limit`, and returns the 429 error to raise.
+
+        Its Retry-After is how long the oldest queued request has waited, from 1 to 30 seconds.
+        """
         self.metrics.record_rejection(limit)
         now = time.monotonic()
         since = next((g.times.arrival for g in self._generations.values() if not g.times.admission), now)
@@ -128,7 +140,10 @@ class Engine:
 
     @contextmanager
     def generate(self, prepared: PreparedRequest, arrival_seconds: float) -> Iterator[OutputCollector]:
-        """Leaving the block early, as when the client goes away, aborts what is unfinished."""
+        """Submits a request's choices, and yields the collector of their output.
+
+        Leaving the block early, as when the client disconnects, aborts the unfinished ones.
+        """
         if self._refusal:
             raise _copy(self._refusal)
         if len(prepared.choices) > self.max_requests:
@@ -148,15 +163,17 @@ class Engine:
                 if not generation.finish_reason:
                     self._loop.abort(generation.choice.request)
                     self._end(generation, "abort")
-            # They point at each other, and a long prompt should not wait for the cycle collector.
+            # Break the reference cycle, so that a long prompt is freed without waiting for the garbage
+            # collector.
             collector.generations.clear()
 
     async def stop(self) -> None:
-        """Fails whatever is still unfinished."""
+        """Fails the unfinished requests, and stops the model loop."""
         self._refuse_all(RequestError("The server shut down before this request finished.", status=503))
         await asyncio.to_thread(self._loop.stop, _LAST_STEP_SECONDS)
 
     def _deliver(self, reports: list[StepReport]) -> None:
+        """Records the steps' metrics, and passes each output to its choice."""
         self.metrics.record_steps(reports)
         for report in reports:
             for request in report.plan.admitted:
@@ -229,11 +246,15 @@ class Engine:
 
 
 def _copy(error: RequestError) -> RequestError:
-    """An exception that is raised again keeps every frame that it has passed through."""
+    """Returns a fresh error with the same message and status.
+
+    An exception that is raised again keeps every frame that it has passed through.
+    """
     return RequestError(str(error), status=error.status)
 
 
 def _failure_of(request: Request) -> RequestError:
+    """Returns the error for a request that the scheduler failed: its grammar's, or else bad logits."""
     if isinstance(request.grammar, GuidanceGrammar) and request.grammar.failure:
         return RequestError(f"The schema could not be followed: {request.grammar.failure}")
     return RequestError("The model's output was not a number.", status=500)

@@ -1,4 +1,4 @@
-"""Typed access to a request's JSON, with errors that name the field."""
+"""Reads typed values from a request's JSON, with errors that name the field."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ Json = dict[str, Any]
 
 
 class Fields:
-    """A JSON object whose keys are taken one by one, so that what is left over can be refused."""
+    """Hands out a JSON object's values one by one, so that the keys left over can be refused.
+
+    A null counts as absent.
+    """
 
     def __init__(self, value: object, path: str = "") -> None:
         if not isinstance(value, dict):
@@ -70,11 +73,13 @@ class Fields:
         raise self.invalid(key, f"must be a number from {low} to {high}")
 
     def allow_only(self, key: str, neutral: tuple[object, ...]) -> None:
+        """Accepts an unsupported key if its value is one of the `neutral` ones, which change nothing."""
         value = self._left.get(key)
         # Types count: `logprobs: 0` asks for something, and `logprobs: false` does not.
         if any(type(value) is type(item) and value == item for item in neutral):
             self.take(key)
 
     def refuse_the_rest(self) -> None:
+        """Raises RequestError if any key has not been taken."""
         for key in self._left:
             raise self.invalid(key, "is not supported. Leave it out", "unsupported_parameter")

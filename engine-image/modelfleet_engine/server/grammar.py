@@ -1,4 +1,4 @@
-"""Holds output to a JSON schema or to tools' schemas, with llguidance."""
+"""Constrains output to a JSON schema or to the tools' schemas, with llguidance."""
 
 import json
 from collections.abc import Sequence
@@ -15,22 +15,25 @@ from modelfleet_engine.spec.errors import RequestError
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# Given free whitespace, a model that is unsure writes it until it runs out of tokens.
+# Whitespace is fixed, or a model that is unsure would write it until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BARE_CALL_START = '{"name"'
 
 
 @dataclass(frozen=True, kw_only=True)
 class GrammarSpec:
+    """Describes a request's grammar before it is compiled."""
+
     lark: str
-    param: str  # The request's field that they came from.
+    param: str  # The request's field that the grammar came from, for error messages.
     markup: Markup
-    trigger: str = ""  # If set, they hold only for what follows it, each time that it is written.
+    trigger: str = ""  # If set, the grammar applies only after this text, each time that it is written.
 
 
 def grammar_spec_for(
     schema: Json | None, functions: Sequence[ToolFunction], markup: Markup
 ) -> GrammarSpec | None:
+    """Returns the grammar for a schema, forced tool calls or strict tools, or None if none is needed."""
     calls = markup.calls
     if calls is None:
         if schema is None:
@@ -62,12 +65,13 @@ def _call_rules(functions: Sequence[ToolFunction], calls: CallFormat) -> str:
 
 
 class GrammarCompiler:
-    """Compiles rules for one model. llguidance is loaded on first use, as most servers never need it."""
+    """Compiles grammars for one model. llguidance is loaded on first use, as most servers never need it."""
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
 
     def compile(self, grammar_spec: GrammarSpec, count: int) -> list["GuidanceGrammar"]:
+        """Returns `count` independent copies of a grammar. Raises RequestError if it can't be enforced."""
         from llguidance import LLMatcher
 
         matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar_spec.lark), log_level=0)
@@ -97,7 +101,10 @@ class GrammarCompiler:
 
 
 class GuidanceGrammar:
-    """One choice's place in its rules. Thoughts are free, but can't end the output before its answer."""
+    """Tracks one choice's position in its grammar.
+
+    Reasoning is unconstrained, except that it can't end the output before the answer.
+    """
 
     def __init__(
         self, matcher: "LLMatcher", grammar_spec: GrammarSpec, vocabulary: "LLTokenizer", model: LoadedModel
@@ -125,7 +132,7 @@ class GuidanceGrammar:
         return bytes(widened)
 
     def accept(self, token_id: int) -> bool:
-        think_id, self._think_id = self._think_id, None  # Only the first token can open a thought.
+        think_id, self._think_id = self._think_id, None  # Only the first token can open reasoning.
         if token_id == think_id:
             self._is_thinking, self._is_matching = True, False
         elif self._is_matching:
@@ -140,6 +147,7 @@ class GuidanceGrammar:
         return True
 
     def _watch(self, text: bytes) -> None:
+        """Looks in unconstrained text for the end of reasoning or the trigger, where matching may begin."""
         marker = END_THINK.encode() if self._is_thinking else self._trigger
         before, found, rest = (self._tail + text).partition(marker)
         self._tail = b"" if found else before[-len(marker) :]
@@ -165,5 +173,5 @@ class GuidanceGrammar:
 
 
 def _reason(matcher: "LLMatcher") -> str:
-    """Its first line. The rest quotes the grammar and the parser's state."""
+    """Returns the first line of llguidance's error. The rest quotes the grammar and the parser's state."""
     return matcher.get_error().partition("\n")[0][:300]

@@ -1,4 +1,4 @@
-"""Listens, and drains on SIGTERM."""
+"""Runs the HTTP server, and drains it on SIGTERM."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ _LAST_WRITES_SECONDS = 2
 
 
 async def serve(model: LoadedModel, settings: EngineSettings) -> BaseException | None:
-    """Returns when the server has stopped, with the model loop's failure if that was why."""
+    """Serves until a signal arrives or the model loop fails. Returns that failure, if there was one."""
     stopping, forced = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stopping.set)

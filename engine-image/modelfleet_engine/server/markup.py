@@ -1,4 +1,4 @@
-"""How a model marks its thoughts and tool calls, as its chat template shows."""
+"""Renders a chat's prompt, and infers from the template how the model marks reasoning and tool calls."""
 
 import json
 import re
@@ -17,6 +17,8 @@ Thinking = Literal["never", "maybe", "begun"]
 
 @dataclass(frozen=True)
 class CallFormat:
+    """Holds the markers that a family of models writes around a tool call."""
+
     opener: str  # Empty where a call is bare JSON at the start of the answer.
     closer: str
     arguments_key: str = "arguments"
@@ -30,6 +32,8 @@ FORCED = CallFormat("", "")
 
 @dataclass(frozen=True, kw_only=True)
 class Markup:
+    """Says which markers of reasoning and tool calls to look for in one request's output."""
+
     thinking: Thinking = "never"
     calls: CallFormat | None = None
     function_names: frozenset[str] = frozenset()
@@ -37,7 +41,7 @@ class Markup:
 
 
 def render_chat(conversation: Conversation, tokenizer: Tokenizer) -> tuple[str, Markup]:
-    """The prompt, and what to look for in the answer."""
+    """Returns the prompt, and the markup to look for in the output."""
     template = tokenizer.tool_template if conversation.tools else tokenizer.template
     if template is None:
         raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
@@ -62,6 +66,7 @@ def render_chat(conversation: Conversation, tokenizer: Tokenizer) -> tuple[str, 
 
 
 def _thinking(prompt: str) -> Thinking:
+    """Says whether the prompt has opened a reasoning block, has closed one, or leaves that to the model."""
     end = prompt.rstrip()
     return "begun" if end.endswith(THINK) else "never" if end.endswith(END_THINK) else "maybe"
 
@@ -82,7 +87,7 @@ def _call_format(template: str) -> CallFormat:
 
 
 def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """For a template that would silently drop tools, calls and results."""
+    """Rewrites tools, calls and results as plain messages, for a template that would silently drop them."""
     messages = [_as_text(message) for message in messages]
     if not tools:
         return messages

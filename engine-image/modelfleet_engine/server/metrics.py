@@ -1,4 +1,4 @@
-"""Prometheus metrics, under vLLM's names and labels so that its dashboards and scalers work."""
+"""Exports Prometheus metrics under vLLM's names and labels, so that its dashboards and scalers work."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ _QUEUE_LIMITS = ("max_num_queued_reqs", "max_num_queued_tokens")
 
 @dataclass(slots=True)
 class RequestTimes:
-    """Moments in a request's life, in monotonic seconds. One that has not come is 0."""
+    """Holds when a request reached each stage, in monotonic seconds. A stage not yet reached is 0."""
 
     arrival: float
     admission: float = 0
@@ -76,34 +76,49 @@ class EngineMetrics:
         self._preemptions = counter("num_preemptions", "Requests sent back to the queue for lack of pages.")
         self._prefix_queries = counter("prefix_cache_queries", "Tokens looked for in the prefix cache.")
         self._prefix_hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
-        self._drafts = counter("spec_decode_num_drafts", "Runs of guesses that were checked.")
-        self._draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens guessed.")
-        self._accepted_tokens = counter("spec_decode_num_accepted_tokens", "Guessed tokens that held.")
+        self._drafts = counter("spec_decode_num_drafts", "Drafts that were verified.")
+        self._draft_tokens = counter("spec_decode_num_draft_tokens", "Draft tokens proposed.")
+        self._accepted_tokens = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
         self._first_token = histogram(
-            "time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN_SECONDS
+            "time_to_first_token_seconds", "Time from arrival to first token.", _FIRST_TOKEN_SECONDS
         )
-        self._gaps = histogram("inter_token_latency_seconds", "One output to the next.", _TOKEN_SECONDS)
+        self._gaps = histogram(
+            "inter_token_latency_seconds", "Time between a request's outputs.", _TOKEN_SECONDS
+        )
         self._time_per_token = histogram(
-            "request_time_per_output_token_seconds", "A request's mean.", _TOKEN_SECONDS
+            "request_time_per_output_token_seconds", "A request's mean time per output token.", _TOKEN_SECONDS
         )
-        self._latency = histogram("e2e_request_latency_seconds", "Arrival to last token.", _REQUEST_SECONDS)
-        self._queue = histogram("request_queue_time_seconds", "Arrival to first step.", _REQUEST_SECONDS)
+        self._latency = histogram(
+            "e2e_request_latency_seconds", "Time from arrival to last token.", _REQUEST_SECONDS
+        )
+        self._queue = histogram(
+            "request_queue_time_seconds", "Time from arrival to first step.", _REQUEST_SECONDS
+        )
         self._prefill = histogram(
-            "request_prefill_time_seconds", "First step to first token.", _REQUEST_SECONDS
+            "request_prefill_time_seconds", "Time from first step to first token.", _REQUEST_SECONDS
         )
-        self._decode = histogram("request_decode_time_seconds", "First token to last.", _REQUEST_SECONDS)
-        self._inference = histogram("request_inference_time_seconds", "Prefill and decode.", _REQUEST_SECONDS)
-        self._prompt_sizes = histogram("request_prompt_tokens", "Prompt tokens a request.", _TOKENS)
-        self._output_sizes = histogram("request_generation_tokens", "Output tokens a request.", _TOKENS)
-        self._step_sizes = histogram("iteration_tokens_total", "Tokens a step.", _TOKENS)
+        self._decode = histogram(
+            "request_decode_time_seconds", "Time from first token to last.", _REQUEST_SECONDS
+        )
+        self._inference = histogram(
+            "request_inference_time_seconds", "Time in prefill and decode.", _REQUEST_SECONDS
+        )
+        self._prompt_sizes = histogram("request_prompt_tokens", "Prompt tokens per request.", _TOKENS)
+        self._output_sizes = histogram("request_generation_tokens", "Output tokens per request.", _TOKENS)
+        self._step_sizes = histogram("iteration_tokens_total", "Tokens per step.", _TOKENS)
         self._finished = counters(
             "vllm:request_success", "Requests ended.", "finished_reason", get_args(FinishReason)
         )
-        self._rejections = counters("vllm:admission_rejections", "Requests shed.", "reason", _QUEUE_LIMITS)
+        self._rejections = counters(
+            "vllm:admission_rejections",
+            "Requests refused because the queue was full.",
+            "reason",
+            _QUEUE_LIMITS,
+        )
         limits = ("none", *get_args(Limit))
         self._steps = counters("modelfleet:steps", "Steps, by what held them back.", "held_back_by", limits)
         self._step_seconds = counters(
-            "modelfleet:step_seconds", "Time in those steps.", "held_back_by", limits
+            "modelfleet:step_seconds", "Time in steps, by what held them back.", "held_back_by", limits
         )
         cache = {
             "engine": "0",
@@ -125,7 +140,7 @@ class EngineMetrics:
             "max_num_batched_tokens": settings.max_num_batched_tokens,
             "max_model_len": model.max_model_len,
         }
-        self._info("modelfleet:engine_info", "What is served, and how.", engine)
+        self._info("modelfleet:engine_info", "The served model and the engine's settings.", engine)
 
     def record_steps(self, reports: Sequence[StepReport]) -> None:
         for limit, group in groupby(reports, lambda report: report.plan.held_back_by or "none"):
@@ -163,6 +178,7 @@ class EngineMetrics:
     def record_end(
         self, reason: FinishReason, request: Request, output_tokens: int, times: RequestTimes
     ) -> None:
+        """Counts a finished request. One that was aborted or failed is left out of the histograms."""
         self._finished[reason].inc()
         if reason not in ("stop", "length"):
             return

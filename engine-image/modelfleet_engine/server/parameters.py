@@ -1,4 +1,7 @@
-"""Checks a request's body. Each parameter is honoured or refused, unless it can't change the output."""
+"""Parses and checks a request's parameters.
+
+Each is honoured or refused, except those that can't change the output, which are ignored.
+"""
 
 import secrets
 from dataclasses import dataclass
@@ -19,7 +22,7 @@ _NO_EFFECT = (
     *("user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "prediction"),
 )
-# Clients often send these at their defaults, which is the same as leaving them out.
+# These are unsupported, but accepted at their defaults, which clients often send.
 _ONLY_NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "echo": (False,),
@@ -91,6 +94,7 @@ def parse_parameters(body: object, *, is_chat: bool, vocab_size: int) -> Paramet
 
 
 def _check_together(parameters: Parameters, fields: Fields) -> None:
+    """Checks the limits that involve several parameters, and the length of `cache_salt`."""
     if len(parameters.prompts) * parameters.n > MAX_CHOICES:
         raise fields.invalid("prompt", f"and n ask for more than {MAX_CHOICES} choices")
     if len(parameters.cache_salt) > MAX_SALT_CHARACTERS:
@@ -136,6 +140,7 @@ def _sampling(fields: Fields, vocab_size: int, *, is_chat: bool) -> SamplingPara
 
 
 def _logprobs(fields: Fields, *, is_chat: bool) -> int | None:
+    """Returns how many top logprobs to report for each token, or None if logprobs were not asked for."""
     if not is_chat:
         fields.allow_only("logprobs", (False,))
         return fields.integer("logprobs", 0, MAX_LOGPROBS)
@@ -165,6 +170,7 @@ def _logit_bias(fields: Fields, vocab_size: int) -> tuple[tuple[int, float], ...
 
 
 def _schema(response_format: Fields) -> Json | None:
+    """Returns the JSON schema that `response_format` asks for, or None for plain text."""
     schema: Json | None
     match response_format.text("type"):
         case None | "text":

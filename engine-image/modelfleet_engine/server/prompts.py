@@ -1,4 +1,4 @@
-"""From a request's body to the scheduler's requests. It tokenises, so it has a thread of its own."""
+"""Turns a request's body into the scheduler's requests. It tokenises, so it runs on its own thread."""
 
 from dataclasses import dataclass, replace
 
@@ -11,27 +11,32 @@ from modelfleet_engine.server.markup import Markup, render_chat
 from modelfleet_engine.server.parameters import Parameters, Prompt, StreamOptions, parse_parameters
 from modelfleet_engine.spec.errors import RequestError
 
-# Tokenising takes a hundred bytes or more a character, so text that can't fit is refused before that.
+# Text that can't fit the context is refused before tokenising, which takes 100 bytes or more per character.
 MAX_CHARACTERS_PER_TOKEN = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRequest:
-    """What a client asked for, with none of its text: that need not stay in memory while it waits."""
+    """Holds a checked and tokenised HTTP request.
 
-    choices: list[Choice]  # Each prompt's n, in turn.
+    It keeps none of the prompt's text, which need not stay in memory while the request waits.
+    """
+
+    choices: list[Choice]  # The first prompt's n choices, then the second's, and so on.
     n: int
     grammar_spec: GrammarSpec | None
     streaming: StreamOptions | None
 
 
 def check_model(name: str | None, model: LoadedModel) -> None:
+    """Raises a 404 error if a request names a model that this server does not have."""
     if name is not None and name != model.name:
         message = f"The model {name[:200]!r} does not exist. This server has {model.name!r}."
         raise RequestError(message, param="model", status=404, code="model_not_found")
 
 
 def prepare(body: bytearray, model: LoadedModel, *, is_chat: bool) -> PreparedRequest:
+    """Parses a body, renders and tokenises its prompts, and makes one scheduler request for each choice."""
     vocab_size = model.config.dimensions.vocab_size
     parameters = parse_parameters(parse_json(body), is_chat=is_chat, vocab_size=vocab_size)
     check_model(parameters.model, model)
@@ -62,6 +67,7 @@ def prepare(body: bytearray, model: LoadedModel, *, is_chat: bool) -> PreparedRe
 
 
 def _prompt_ids(prompt: Prompt, parameters: Parameters, model: LoadedModel) -> list[int]:
+    """Returns a prompt's token ids, after checking that they are valid and leave room for the output."""
     param = "messages" if parameters.conversation else "prompt"
     if isinstance(prompt, str):
         max_characters = model.max_model_len * MAX_CHARACTERS_PER_TOKEN

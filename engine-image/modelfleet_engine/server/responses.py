@@ -1,4 +1,4 @@
-"""The JSON that OpenAI's clients expect."""
+"""Encodes responses, stream events and errors as the JSON that OpenAI's clients expect."""
 
 import json
 import secrets
@@ -26,7 +26,7 @@ def event(body: Json) -> str:
 
 
 def usage(prepared: PreparedRequest, output_tokens: int | None = None) -> Json:
-    """A prompt counts once, however many choices it has."""
+    """Returns a response's `usage`. A prompt counts once, however many choices it has."""
     requests = [choice.request for choice in prepared.choices[:: prepared.n]]
     prompt_tokens = sum(request.prompt_tokens for request in requests)
     if output_tokens is None:
@@ -40,14 +40,14 @@ def usage(prepared: PreparedRequest, output_tokens: int | None = None) -> Json:
 
 
 class ResponseEncoder:
-    """One answer, whole or as events."""
+    """Encodes one request's output, as a whole response or as server-sent events."""
 
     def __init__(self, model: LoadedModel, prepared: PreparedRequest, *, is_chat: bool) -> None:
         self._token_bytes = model.tokenizer.token_bytes
         self._prepared = prepared
         self._is_chat = is_chat
         self._continuous_usage = bool(prepared.streaming and prepared.streaming.continuous_usage)
-        self._sent_tokens: dict[int, int] = {}  # By choice, once it has begun.
+        self._sent_tokens: dict[int, int] = {}  # The tokens sent so far, for each choice that has begun.
         chat_kind = "chat.completion.chunk" if prepared.streaming else "chat.completion"
         self._header = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(16)}",
@@ -69,7 +69,7 @@ class ResponseEncoder:
         self._sent_tokens[delta.index] = delta.output_tokens
         is_special = delta.reasoning or delta.calls or delta.scored or delta.finish_reason
         if has_begun and not (is_special or self._continuous_usage):
-            # Nearly every event is this one, and writing it out directly is five times as fast.
+            # Nearly every event is plain content, and formatting that directly is five times as fast.
             text = _encode(delta.content)
             content = f'"delta":{{"content":{text}}}' if self._is_chat else f'"text":{text}'
             return f'{self._event_start}{delta.index},{content},"logprobs":null,"finish_reason":null}}]}}\n\n'
@@ -139,5 +139,5 @@ class ResponseEncoder:
 
 
 def _token_text(data: bytes) -> str:
-    """Part of a character is escaped, so that no two tokens are spelled alike."""
+    """Returns a token's text. A partial character is escaped, so that no two tokens are spelled alike."""
     return data.decode(errors="backslashreplace")

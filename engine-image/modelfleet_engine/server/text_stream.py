@@ -8,6 +8,8 @@ _MAX_HELD_TOKENS = 32
 
 
 class TextStream:
+    """Detokenises incrementally, holding back partial characters and possible starts of a stop string."""
+
     def __init__(
         self, decode: Callable[[Sequence[int]], str], prompt_ids: Sequence[int], stop: Sequence[str]
     ) -> None:
@@ -23,13 +25,14 @@ class TextStream:
         self.is_stopped = False
 
     def push(self, token_id: int) -> str:
+        """Takes one token, and returns the text that is now safe to send."""
         self._pending.append(token_id)
         text = self._pending_text()
         if not text.endswith("\ufffd"):
             return self._release(text, len(self._pending))
         if len(self._pending) < _MAX_HELD_TOKENS:
             return ""
-        # So long a run is not one unfinished character. Let go of what later tokens can't change.
+        # A run this long is not one unfinished character, so release what later tokens can't change.
         for count in range(len(self._pending) - _MAX_CHARACTER_TOKENS, 0, -1):
             settled = self._pending_text(count)
             if settled + self._decode(self._pending[count:]) == text:
@@ -37,7 +40,7 @@ class TextStream:
         return ""
 
     def flush(self) -> str:
-        """Whatever was held back, once no more tokens will come."""
+        """Returns the text that was held back. Call it once no more tokens will come."""
         if self.is_stopped:
             return ""
         text = self._release(self._pending_text(), len(self._pending)) + self._held
@@ -66,6 +69,6 @@ class TextStream:
 
 
 def start_of_partial(text: str, stop: str) -> int:
-    """Where an unfinished `stop` may begin at the end of `text`."""
+    """Returns the index at which an unfinished `stop` begins at the end of `text`, or else `len(text)`."""
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))

@@ -1,1 +1,1 @@
-"""Model configs and memory arithmetic, with no tensors. The operator's planner imports these too."""
+"""Parses model configs and computes memory sizes, without tensors. The operator's planner imports it."""

@@ -1,4 +1,4 @@
-"""Reads config.json, and refuses a model that the engine would run wrongly. No tensors and no I/O."""
+"""Parses config.json, and refuses a model that the engine would run wrongly. It uses no tensors or I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from modelfleet_engine.spec.quantization_config import parse_quantization
 from modelfleet_engine.spec.rope import parse_rope
 
 _LLAMA, _MISTRAL, _QWEN2, _QWEN3 = ARCHITECTURES
-# What transformers assumes where config.json has no such key.
+# These are the values that transformers assumes where config.json lacks the key.
 _QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _DEFAULTS: dict[str, dict[str, int]] = {
     _LLAMA: {"max_position_embeddings": 2048},
@@ -28,13 +28,15 @@ class ModelConfig:
     dimensions: Dimensions
     max_position_embeddings: int
     norm_epsilon: float
-    inverse_frequencies: tuple[float, ...]  # Rotary angles a position, with any scaling applied.
+    inverse_frequencies: tuple[float, ...]  # The rotary angle per position, with any scaling applied.
     rope_scale: float  # Multiplies the rotary cosines and sines.
-    sliding_windows: tuple[int | None, ...]  # For each layer, the tokens that one sees, itself included.
+    # The tokens that a token attends to in each layer, itself included. None is all of them.
+    sliding_windows: tuple[int | None, ...]
     eos_token_ids: frozenset[int]
 
 
 def parse_config(config: Mapping[str, Any]) -> ModelConfig:
+    """Parses a model's config.json. Raises StartupError if it is malformed or the model is unsupported."""
     try:
         architecture = _check_supported(config)
         config = {**_DEFAULTS[architecture], **config}
@@ -55,12 +57,13 @@ def parse_config(config: Mapping[str, Any]) -> ModelConfig:
 
 
 def eos_token_ids(config: Mapping[str, Any]) -> frozenset[int]:
-    """Reads config.json or generation_config.json, where this is a number, a list or absent."""
+    """Returns `eos_token_id` of config.json or generation_config.json: a number, a list or absent."""
     value = config.get("eos_token_id")
     return frozenset(item for item in (value if isinstance(value, list) else [value]) if type(item) is int)
 
 
 def _check_supported(config: Mapping[str, Any]) -> str:
+    """Returns the model's architecture. Raises if it, or the activation, is unsupported."""
     architecture = str((config.get("architectures") or [config.get("model_type", "(none named)")])[0])
     if architecture not in ARCHITECTURES:
         raise UnsupportedModelError(f"the architecture {architecture}, only {', '.join(ARCHITECTURES)}")
@@ -102,6 +105,7 @@ def _dimensions(architecture: str, config: Mapping[str, Any]) -> Dimensions:
 
 
 def _sliding_windows(architecture: str, config: Mapping[str, Any], layers: int) -> tuple[int | None, ...]:
+    """Returns each layer's attention window in tokens, or None for a layer with full attention."""
     is_used = architecture == _MISTRAL or (architecture != _LLAMA and config.get("use_sliding_window"))
     if not is_used or config["sliding_window"] is None:
         return (None,) * layers

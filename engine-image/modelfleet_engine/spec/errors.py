@@ -1,4 +1,4 @@
-"""The failures that a user can fix."""
+"""Defines the errors that are reported to the user."""
 
 
 class StartupError(Exception):
@@ -6,14 +6,14 @@ class StartupError(Exception):
 
 
 class UnsupportedModelError(StartupError):
-    """The model is sound, but the engine would run it wrongly."""
+    """The model is valid, but uses a feature that the engine does not implement."""
 
     def __init__(self, what: str) -> None:
         super().__init__(f"The bundled engine does not support {what}. Use runtime vllm for this model.")
 
 
 class RequestError(Exception):
-    """A request is refused, or failed. It reaches the client in OpenAI's shape."""
+    """A request was refused or has failed. The client receives it in OpenAI's error format."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What the bundled engine can run, and the memory that its native CPU backend takes.
+"""Lists what the bundled engine can run, and computes the memory that its native CPU backend takes.
 
 The engine allocates by these functions and the operator's planner calls them, so a plan is exact.
 A process needs `weights_bytes` + its `--kv-cache-memory-bytes` + `overhead_bytes`.
@@ -21,7 +21,7 @@ _MIB = 1 << 20
 _FLOAT_BYTES = 4
 _KV_ELEMENT_BYTES = {"float32": 4, "float16": 2, "int8": 1, "fp8": 1}
 
-# Fitted to peak RSS under full load; docs/sizing.md has the measurements.
+# These are fitted to peak RSS under full load. docs/sizing.md has the measurements.
 _PROCESS_BYTES = 110 * _MIB
 _BYTES_PER_VOCABULARY_ENTRY = 1000
 _BYTES_PER_SEQUENCE = 128 * 1024
@@ -30,19 +30,19 @@ _INDEX_BYTES_PER_PAGE = 400
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointQuantization:
-    """How a checkpoint stores its layers' matrices. Its embeddings and head are plain floats."""
+    """Describes how a checkpoint quantises its layers. Its embeddings and head stay in floats."""
 
     method: str  # One of CHECKPOINT_QUANTIZATIONS.
     bits: int
     group_columns: int | None = None  # The inputs that share a scale. None is the whole row.
-    group_rows: int = 1  # The outputs that share one, in FP8's blocks.
+    group_rows: int = 1  # The outputs that share a scale, in FP8's blocks.
     reordered: bool = False  # GPTQ's desc_act: a group's columns are not neighbours.
-    zero_bias: int = 0  # Added to each stored zero. GPTQ's first format stores them less one.
+    zero_bias: int = 0  # Added to each stored zero point. GPTQ's first format stores them minus one.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dimensions:
-    """The sizes of a dense decoder, as its config.json gives them."""
+    """Holds the sizes of a dense decoder, as its config.json gives them."""
 
     vocab_size: int
     hidden_size: int
@@ -69,7 +69,7 @@ def _round_up(size: int, step: int) -> int:
 
 
 def matrix_bytes(rows: int, columns: int, bytes_per_weight: int, quantization: str | None) -> int:
-    """One matrix packed from floats: whole panels of rows, and whole blocks of columns."""
+    """Returns the size of a matrix packed from floats, padded to whole row panels and column blocks."""
     padded_rows = _round_up(rows, PANEL_ROWS)
     if quantization is None:
         return padded_rows * _round_up(columns, BLOCK_COLUMNS) * bytes_per_weight
@@ -81,18 +81,24 @@ def matrix_bytes(rows: int, columns: int, bytes_per_weight: int, quantization: s
 
 
 def coded_matrix_bytes(rows: int, columns: int, bits: int, group_columns: int | None) -> int:
-    """One matrix of a quantised checkpoint. A group has a float16 scale and zero, or FP8's float32 scale."""
+    """Returns the packed size of a matrix from a quantised checkpoint.
+
+    Each group has a float16 scale and zero point or, in FP8, a float32 scale.
+    """
     groups = -(-columns // (group_columns or columns))
     return _round_up(rows, PANEL_ROWS) * (_round_up(columns, BLOCK_COLUMNS) * bits // 8 + groups * 4)
 
 
 def embedding_quantization(quantization: str | None) -> str | None:
-    """Four bits cost the embeddings and the head far more accuracy than they cost a layer."""
+    """Returns the quantisation for the embeddings and the head: int8 whenever the layers have any.
+
+    Four bits would cost them far more accuracy than they cost a layer.
+    """
     return quantization and "int8"
 
 
 def weights_bytes(model: Dimensions, quantization: str | None = None) -> int:
-    """The resident weights. Norms and biases are float32."""
+    """Returns the memory that the loaded weights take. Norms and biases are float32."""
     stored, float_bytes = model.checkpoint_quantization, model.checkpoint_bytes_per_weight
     if stored and quantization:
         raise ValueError(f"the checkpoint is already quantised with {stored.method}")
@@ -129,7 +135,11 @@ def weights_bytes(model: Dimensions, quantization: str | None = None) -> int:
 def resolve_kv_cache_dtype(
     kv_cache_dtype: str = "auto", quantization: str | CheckpointQuantization | None = None
 ) -> str:
-    """`auto` keeps an unquantised model exact, and halves the cache of one that is already rounded."""
+    """Returns the KV cache's type, with `auto` resolved.
+
+    `auto` is float32, which keeps an unquantised model exact, or float16 for a model that is quantised
+    anyway.
+    """
     if kv_cache_dtype not in KV_CACHE_DTYPES:
         raise ValueError(
             f"KV cache dtype must be one of {', '.join(KV_CACHE_DTYPES)}, not {kv_cache_dtype!r}"
@@ -142,7 +152,7 @@ def resolve_kv_cache_dtype(
 def kv_bytes_per_token(
     model: Dimensions, kv_cache_dtype: str = "auto", quantization: str | None = None
 ) -> int:
-    """In 8 bits, each head's key and value also has a float32 scale."""
+    """Returns the KV cache bytes of one token. In 8 bits, each head's key and value has a float32 scale."""
     dtype = resolve_kv_cache_dtype(kv_cache_dtype, quantization or model.checkpoint_quantization)
     element_bytes = _KV_ELEMENT_BYTES[dtype]
     head_bytes = model.head_dim * element_bytes + (element_bytes == 1) * _FLOAT_BYTES
@@ -150,17 +160,17 @@ def kv_bytes_per_token(
 
 
 def kv_cache_tokens(kv_cache_memory_bytes: int, bytes_per_token: int) -> int:
-    """The tokens that a cache of this size holds: whole pages, none of them reserved."""
+    """Returns the tokens that a cache of this size holds. Only whole pages count, and none is reserved."""
     return kv_cache_memory_bytes // (bytes_per_token * PAGE_TOKENS) * PAGE_TOKENS
 
 
 def kv_cache_bytes(tokens: int, bytes_per_token: int) -> int:
-    """The smallest `--kv-cache-memory-bytes` that holds this many tokens."""
+    """Returns the smallest `--kv-cache-memory-bytes` that holds this many tokens."""
     return _round_up(tokens, PAGE_TOKENS) * bytes_per_token
 
 
 def activation_bytes_per_token(model: Dimensions) -> dict[str, int]:
-    """The forward pass's buffers, by the names that the kernels give them."""
+    """Returns the size per token of each buffer of the forward pass, by its name in the kernels."""
     inputs = _round_up(max(model.hidden_size, model.heads * model.head_dim), BLOCK_COLUMNS)
     inner = _round_up(model.intermediate_size, BLOCK_COLUMNS)
     return {
@@ -175,7 +185,7 @@ def activation_bytes_per_token(model: Dimensions) -> dict[str, int]:
 
 
 def logit_rows(max_num_seqs: int, max_num_batched_tokens: int, speculative_tokens: int = 0) -> int:
-    """The most rows of logits that one step asks for."""
+    """Returns the most rows of logits that one step can need."""
     return max(max_num_seqs, min(max_num_seqs * (1 + speculative_tokens), max_num_batched_tokens))
 
 
@@ -192,7 +202,7 @@ def overhead_bytes(
     speculative_tokens: int = 0,
     draft: Dimensions | None = None,
 ) -> int:
-    """All but weights and KV, at its peak: interpreter, tokenizer, loading, activations and logits.
+    """Returns the peak memory beside weights and KV: interpreter, tokenizer, loading, activations, logits.
 
     A draft model also has its own `weights_bytes`, and adds its `kv_bytes_per_token` to the model's.
     """

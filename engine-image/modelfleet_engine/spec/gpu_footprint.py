@@ -1,4 +1,4 @@
-"""What the bundled engine can run on GPUs, and the memory that it takes on each of them.
+"""Lists what the bundled engine can run on GPUs, and computes the memory that it takes on each.
 
 The torch backend lays its tensors out by these functions and the planner calls them, so weights and KV
 bytes are exact. The overhead is an estimate: the engine measures its own as it starts.
@@ -16,16 +16,16 @@ MAX_HEAD_DIM = 256
 MAX_HEADS_PER_KV_HEAD = 64
 
 PACKED_COLUMNS = 128
-"""A quantised matrix has whole blocks of this many columns."""
+"""A quantised matrix is padded to whole blocks of this many columns."""
 EXPAND_FROM_TOKENS = 512
-"""From this many tokens a step, quantised matrices are expanded one at a time for the vendor's product."""
+"""In a step of at least this many tokens, each quantised matrix is dequantised in turn, for cuBLAS."""
 SAMPLED_ROWS = 64
 """The sampler takes this many rows of logits at a time."""
 MAX_GRAPH_TOKENS = 1024
 
 _MIB = 1 << 20
 SPARE_BYTES = 256 * _MIB
-"""Left free beyond the measured worst step, for fragmentation and for what libraries load later."""
+"""This much stays free beyond the measured worst step, for fragmentation and libraries that load later."""
 _LIBRARY_BYTES = 400 * _MIB
 _NCCL_BYTES = 800 * _MIB
 _SAMPLER_BYTES_PER_LOGIT = 64
@@ -34,7 +34,7 @@ _FLOAT_BYTES = 4
 
 
 def refusal(model: Dimensions, gpus: int = 1) -> str | None:
-    """Why the model can't run on this many GPUs, or None."""
+    """Returns the reason why the model can't run on this many GPUs, or None if it can."""
     if model.head_dim > MAX_HEAD_DIM:
         return f"its heads have {model.head_dim} values, and the limit is {MAX_HEAD_DIM}"
     if model.heads // model.kv_heads > MAX_HEADS_PER_KV_HEAD:
@@ -49,7 +49,10 @@ def refusal(model: Dimensions, gpus: int = 1) -> str | None:
 
 
 def shard(model: Dimensions, gpus: int) -> Dimensions:
-    """One GPU's part. The vocabulary is padded to split evenly, and KV heads repeat if they are too few."""
+    """Returns the dimensions of one GPU's part of the model.
+
+    The vocabulary is padded to split evenly, and KV heads are repeated if there are fewer of them than GPUs.
+    """
     return replace(
         model,
         vocab_size=-(-model.vocab_size // gpus),
@@ -60,7 +63,7 @@ def shard(model: Dimensions, gpus: int) -> Dimensions:
 
 
 def packed_layout(columns: int, group_columns: int | None, shards: int = 1) -> tuple[int, int]:
-    """The padded columns and the columns a group of one of `shards`, each of which has `columns`.
+    """Returns the padded column count and the group size of one shard, which has `columns` columns.
 
     A group that the kernels can't take, or that two shards would share, is cut into equal smaller ones.
     """
@@ -74,7 +77,7 @@ def packed_layout(columns: int, group_columns: int | None, shards: int = 1) -> t
 
 
 def weights_bytes(model: Dimensions, gpus: int = 1, quantization: str | None = None) -> int:
-    """On each GPU. Embeddings and the head stay at 16 bits, and norms are float32."""
+    """Returns the weights' size on each GPU. Embeddings and the head stay at 16 bits; norms are float32."""
     part, stored = shard(model, gpus), model.checkpoint_quantization
 
     def matrix(rows: int, columns: int, shards: int, has_bias: bool) -> int:
@@ -103,9 +106,10 @@ def weights_bytes(model: Dimensions, gpus: int = 1, quantization: str | None = N
 
 
 def kv_bytes_per_token(model: Dimensions, gpus: int = 1, kv_cache_dtype: str = "auto") -> int:
-    """On each GPU. In 8 bits, a head's key and its value each have a float32 scale.
+    """Returns the KV cache bytes of one token on each GPU.
 
-    A layer with a sliding window keeps every token, as the others do.
+    In 8 bits, a head's key and its value each have a float32 scale. A layer with a sliding window keeps every
+    token, as the others do.
     """
     element_bytes = {"int8": 1, "fp8": 1, "float32": _FLOAT_BYTES}.get(kv_cache_dtype, _HALF_BYTES)
     head_bytes = model.head_dim * element_bytes + (element_bytes == 1) * _FLOAT_BYTES
@@ -115,7 +119,7 @@ def kv_bytes_per_token(model: Dimensions, gpus: int = 1, kv_cache_dtype: str = "
 def step_bytes(
     model: Dimensions, gpus: int, logit_rows: int, step_tokens: int, quantization: str | None = None
 ) -> int:
-    """The tensors of the largest step, and those that the graphs keep, on each GPU."""
+    """Returns the memory on each GPU for the largest step's tensors and those that CUDA graphs keep."""
     part = shard(model, gpus)
 
     def forward(tokens: int) -> int:
@@ -132,15 +136,18 @@ def step_bytes(
 def overhead_bytes(
     model: Dimensions, gpus: int, logit_rows: int, step_tokens: int, quantization: str | None = None
 ) -> int:
-    """All but weights and KV that counts against `--gpu-memory-utilization`, on each GPU.
+    """Returns what counts against `--gpu-memory-utilization` on each GPU, beside weights and KV.
 
-    `logit_rows` is the sequence limit, times one more than the guessed tokens where there are any.
+    `logit_rows` is the sequence limit or, with speculation, that times one more than the draft tokens.
     """
     fixed = SPARE_BYTES + _LIBRARY_BYTES + (gpus > 1) * _NCCL_BYTES
     return fixed + step_bytes(model, gpus, logit_rows, step_tokens, quantization)
 
 
 def draft_bytes(draft: Dimensions, seqs: int, step_tokens: int, quantization: str | None = None) -> int:
-    """A draft model runs whole on the first GPU. Its `kv_bytes_per_token` come out of the pool."""
+    """Returns the memory for a draft model's weights and steps.
+
+    It runs whole on the first GPU, and its `kv_bytes_per_token` come out of the KV cache.
+    """
     quantization = None if draft.checkpoint_quantization else quantization
     return weights_bytes(draft, 1, quantization) + step_bytes(draft, 1, seqs, step_tokens, quantization)

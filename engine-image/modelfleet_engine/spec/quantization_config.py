@@ -1,4 +1,4 @@
-"""Reads config.json's quantization_config. No tensors and no I/O."""
+"""Parses `quantization_config` in config.json. It uses no tensors or I/O."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +8,7 @@ from modelfleet_engine.spec.footprint import BLOCK_COLUMNS, CHECKPOINT_QUANTIZAT
 
 
 def parse_quantization(config: Mapping[str, Any] | None) -> CheckpointQuantization | None:
+    """Returns how the checkpoint is quantised, or None if it is not. Raises for an unsupported scheme."""
     if not config:
         return None
     match str(config.get("quant_method", "another tool")).lower():
@@ -65,7 +66,10 @@ def _gptq(config: Mapping[str, Any]) -> CheckpointQuantization:
 
 
 def _fp8(block: list[int] | None) -> CheckpointQuantization:
-    """Any scales for the activations go unused: those stay in floats, which is more exact."""
+    """Returns the scheme for FP8 weights.
+
+    Any activation scales are ignored: activations stay in floats, which is more exact.
+    """
     rows, columns = block or (1, None)
     if type(rows) is not int or rows < 1:
         raise ValueError(f"an FP8 block must have a positive number of rows, not {rows!r}")
@@ -85,5 +89,5 @@ def _compressed_tensors(config: Mapping[str, Any]) -> CheckpointQuantization:
         and not config.get("transform_config")
     )
     if not is_fp8:
-        raise UnsupportedModelError("checkpoints quantised with compressed-tensors, but for plain FP8")
+        raise UnsupportedModelError("checkpoints quantised with compressed-tensors, except plain FP8")
     return _fp8(schemes[0].get("block_structure"))

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with their scalings. No tensors and no I/O."""
+"""Computes the frequencies of rotary position embeddings, with scaling. It uses no tensors or I/O."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from modelfleet_engine.spec.footprint import ROPE_SCALINGS
 class Rope:
     inverse_frequencies: tuple[float, ...]
     scale: float = 1.0  # Multiplies the cosines and sines.
-    stretched_positions: int = 0  # The context that a scaling reaches, if config.json may understate it.
+    stretched_positions: int = 0  # The context length after scaling, where config.json may understate it.
 
 
 def parse_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
@@ -38,7 +38,10 @@ def parse_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
 
 
 def _blend(frequency: float, factor: float, kept: float) -> float:
-    """Slow rotations are stretched, fast ones are kept, and those between are blended."""
+    """Interpolates between a frequency divided by `factor` (`kept` is 0) and the frequency itself (1).
+
+    Callers use it to stretch slow rotations, keep fast ones, and blend those between.
+    """
     kept = min(max(kept, 0), 1)
     return frequency * (kept + (1 - kept) / factor)
 
@@ -50,6 +53,7 @@ def _llama3_frequency(frequency: float, rope: Mapping[str, Any]) -> float:
 
 
 def _yarn(plain: tuple[float, ...], theta: float, rope: Mapping[str, Any]) -> Rope:
+    """Applies YaRN scaling to the unscaled frequencies in `plain`."""
     trained = rope.get("original_max_position_embeddings") or rope["max_position_embeddings"]
     factor = rope.get("factor") or rope["max_position_embeddings"] / trained
 

@@ -1,1 +1,1 @@
-"""The CPU backend: C kernels, with no torch."""
+"""Runs the model on the CPU with C kernels, without torch."""

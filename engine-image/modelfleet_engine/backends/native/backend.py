@@ -1,4 +1,4 @@
-"""Runs steps on the CPU, one C call each."""
+"""Runs steps on the CPU, with one C call for each."""
 
 import logging
 from array import array
@@ -78,7 +78,7 @@ class NativeBackend:
         return sample_chunks(self.logits(chunks), chunks)
 
     def logits(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Computes the batch. It returns each chunk's `logit_rows`, valid until the next call."""
+        """Computes the batch, and returns each chunk's `logit_rows`. They are valid until the next call."""
         numbers: list[int] = []
         for chunk in chunks:
             numbers += (len(chunk.token_ids), chunk.start_position, len(chunk.pages), chunk.logit_rows)
@@ -112,6 +112,7 @@ class NativeBackend:
 
 
 def _kv_tokens(settings: EngineSettings, token_bytes: int) -> int:
+    """Returns the KV cache's size in tokens. Raises StartupError if one request would not fit."""
     if settings.kv_pages:
         return settings.kv_pages * footprint.PAGE_TOKENS
     if draft := settings.draft_dimensions:

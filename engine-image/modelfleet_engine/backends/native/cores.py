@@ -1,4 +1,4 @@
-"""How many threads this process can keep busy."""
+"""Counts the cores that this process can use, from its CPU affinity and its cgroup's quota."""
 
 import math
 import os
@@ -12,13 +12,13 @@ def usable_cores() -> int:
 
 
 def quota_cores(mount: Path, memberships: str) -> float | None:
-    """The tightest CPU quota on the process's cgroup or those above it, in v1 or v2."""
+    """Returns the tightest CPU quota on the process's cgroup (v1 or v2) or its ancestors, or None."""
     quotas = []
     for line in memberships.splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        # A container often sees its own group at the root, under whatever name it is told.
+        # Try each ancestor: a container often sees its own cgroup at the root, whatever path is listed.
         relative = Path(group.lstrip("/"))
         for part in (relative, *relative.parents):
             if controllers:

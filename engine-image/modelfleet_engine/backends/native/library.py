@@ -78,12 +78,13 @@ def kernels() -> ctypes.CDLL:
 
 
 def supported_isas() -> dict[str, int]:
-    """The instruction sets that this processor runs, fastest first, with their kernels' addresses."""
+    """Returns the instruction sets that this processor runs, fastest first, with their kernels' addresses."""
     addresses = itertools.takewhile(bool, map(kernels().mf_isa, itertools.count()))
     return {kernels().mf_isa_name(address).decode(): address for address in addresses}
 
 
 def choose_isa(name: str | None = None) -> str:
+    """Returns the instruction set to use: `name`, or else the environment's choice, or else the fastest."""
     isas = supported_isas()
     name = name or os.environ.get(ISA_VARIABLE) or next(iter(isas))
     if name not in isas:

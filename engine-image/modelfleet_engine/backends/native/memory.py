@@ -21,17 +21,21 @@ class MappedMemory:
         self._slab_free_bytes = 0
 
     def keep(self, array: NDArray[Any]) -> int:
+        """Keeps an array alive, and returns its address."""
         self._owners.append(array)
         self.size_bytes += array.nbytes
         return array.ctypes.data
 
     def zeroed(self, size_bytes: int) -> int:
-        """Aligned to a page, and resident only once it is written."""
+        """Allocates zeroed memory and returns its page-aligned address. It becomes resident when written."""
         self.size_bytes += size_bytes
         return self._map(size_bytes, has_huge_pages=False)
 
     def streamed(self, size_bytes: int) -> int:
-        """For weights, which are read from end to end: each follows the last, in huge pages."""
+        """Allocates memory for weights, and returns its address.
+
+        Weights are read from end to end, so each allocation follows the last, in huge pages.
+        """
         if size_bytes > self._slab_free_bytes:
             self._slab_free_bytes = max(size_bytes, _SLAB_BYTES)
             start = self._map(self._slab_free_bytes + _HUGE_PAGE_BYTES, has_huge_pages=True)

@@ -17,12 +17,13 @@ from modelfleet_engine.spec.errors import UnsupportedModelError
 from modelfleet_engine.spec.footprint import BLOCK_COLUMNS, PANEL_ROWS
 
 _SLICE_BYTES = 1 << 19
-# Each holds a slice of floats, or a whole quantised matrix, and the planned memory allows for this many.
+# The planned memory allows for this many loading threads. Each holds a slice of floats or a whole quantised
+# matrix.
 _MAX_THREADS = 4
 
 
 class WeightPacker:
-    """Its methods lay weights out, in the order of the calls. `fill` then reads them all."""
+    """Reserves memory for weights, in the order of the calls. `fill` then reads and packs them all."""
 
     def __init__(self, memory: MappedMemory, isa: int) -> None:
         self._memory = memory
@@ -103,7 +104,7 @@ class WeightPacker:
 
 
 def _column_order(weight: StoredTensor | QuantizedMatrix) -> NDArray[np.int32] | None:
-    """The columns sorted by group, as the kernels need them, if they are not so already."""
+    """Returns the order that sorts the columns by group, as the kernels need, or None if they are sorted."""
     if not isinstance(weight, QuantizedMatrix):
         return None
     groups = weight.column_groups()

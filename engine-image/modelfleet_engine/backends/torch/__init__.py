@@ -1,1 +1,1 @@
-"""The backend for GPUs. It also runs on the CPU, which is how it is tested."""
+"""Runs the model on GPUs with PyTorch and Triton. It also runs on the CPU, which is how it is tested."""

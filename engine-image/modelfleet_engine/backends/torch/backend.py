@@ -1,4 +1,4 @@
-"""Rank 0: the process that serves. It packs each step, shares it with the other ranks, and samples."""
+"""Runs rank 0, the process that serves. It packs each step, sends it to the other ranks, and samples."""
 
 import logging
 from collections.abc import Sequence
@@ -72,6 +72,7 @@ class TorchBackend:
             workers.end()
 
     def _queue(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Starts the step on every rank, and returns its logits without waiting for the device."""
         step = self.runner.pack(chunks)
         if self._workers:
             self._workers.send(step)
@@ -79,6 +80,7 @@ class TorchBackend:
 
 
 def _check_shape(config: ModelConfig, ranks: int) -> None:
+    """Raises StartupError if this backend can't run the model, or can't split it across `ranks`."""
     model = config.dimensions
     if reason := gpu_footprint.refusal(model):
         raise StartupError(f"The torch backend can't run this model: {reason}. Use runtime vllm.")

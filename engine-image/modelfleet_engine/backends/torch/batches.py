@@ -15,14 +15,14 @@ from modelfleet_engine.spec.footprint import PAGE_TOKENS
 from modelfleet_engine.spec.gpu_footprint import MAX_GRAPH_TOKENS
 
 SHORT_CHUNK_TOKENS = 16
-"""A decoded token with its guesses, or the end of a prompt."""
+"""A chunk of up to this many tokens is short: a decoded token with its drafts, or the end of a prompt."""
 _TILE_FIELDS = 4
 
 Integers = NDArray[np.int32]
 
 
 def graph_buckets(most_tokens: int) -> tuple[int, ...]:
-    """The batch sizes that have a graph. Past 64, padding adds at most an eighth."""
+    """Returns the batch sizes that get a CUDA graph. Past 64 tokens, padding adds at most an eighth."""
     most_tokens = min(most_tokens, MAX_GRAPH_TOKENS)
     sizes = [1]
     while (last := sizes[-1]) < most_tokens:
@@ -31,7 +31,7 @@ def graph_buckets(most_tokens: int) -> tuple[int, ...]:
 
 
 class Layout(NamedTuple):
-    """All that a forward pass's launches depend on. Steps with the same layout can share a graph."""
+    """Holds the sizes that determine a step's kernel launches. Steps with one layout can share a graph."""
 
     tokens: int
     short_tokens: int
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         return cls(tokens, tokens, tokens, 0)
 
     def sections(self) -> list[slice]:
-        """Of the token ids, positions, slots, output rows, short tiles, long tiles and pages.
+        """Returns the slices for token ids, positions, slots, output rows, short tiles, long tiles and pages.
 
         Each starts at a multiple of 16 bytes: Triton compiles a kernel anew for a pointer that doesn't.
         """
@@ -54,6 +54,7 @@ class Layout(NamedTuple):
         return [*sections, slice(start, None)]
 
     def batch(self, inputs: Tensor) -> Batch:
+        """Returns views of the sections of `inputs`, the packed array on the device."""
         token_ids, positions, slots, _, short, long, pages = (inputs[part] for part in self.sections())
         short, long = (tiles.view(-1, _TILE_FIELDS) for tiles in (short, long))
         return Batch(token_ids, positions, slots, short, long, pages, self.short_tokens)
@@ -65,7 +66,7 @@ class PackedStep(NamedTuple):
     logit_rows: int
 
     def output_rows(self, inputs: Tensor) -> Tensor:
-        """The tokens that need logits, in the order of their chunks."""
+        """Returns the indices of the tokens that need logits, in the order of their chunks."""
         start = self.layout.sections()[3].start
         return inputs[start : start + self.logit_rows]
 
@@ -79,7 +80,7 @@ class BatchLimits(NamedTuple):
 
     @property
     def input_values(self) -> int:
-        """The size of the largest step's array."""
+        """Returns the length of the largest step's array."""
         return int(Layout.of_bucket(self.step_tokens).sections()[-1].start) + self.step_pages
 
 
@@ -91,7 +92,7 @@ class BatchPacker:
         self._tables: dict[int, tuple[tuple[int, ...], Integers]] = {}
 
     def pack(self, chunks: Sequence[Chunk]) -> PackedStep:
-        """A step of short chunks is padded to the next bucket, if there is one."""
+        """Checks and packs a step. One with only short chunks is padded to the next graph size, if any."""
         order = sorted(range(len(chunks)), key=lambda at: len(chunks[at].token_ids) > SHORT_CHUNK_TOKENS)
         ordered = [chunks[at] for at in order]
         counts, starts, page_counts, logit_rows = np.array(
@@ -141,7 +142,10 @@ class BatchPacker:
         return PackedStep(layout, values, len(outputs))
 
     def _pages(self, chunks: Sequence[Chunk]) -> Integers:
-        """A request's pages are the same tuple from step to step, so each is converted once."""
+        """Returns the chunks' page tables, joined into one array.
+
+        A request's pages are the same tuple from step to step, so each table is converted only once.
+        """
         known = self._tables
         self._tables = {
             id(chunk.pages): known.get(id(chunk.pages)) or (chunk.pages, np.array(chunk.pages, np.int32))
@@ -151,6 +155,6 @@ class BatchPacker:
 
 
 def _spread(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For runs of these lengths laid end to end: each item's run, and its place in that run."""
+    """Returns each item's run and its index in that run, for runs of these lengths laid end to end."""
     owner = np.arange(len(counts)).repeat(counts)
     return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]

@@ -1,4 +1,4 @@
-"""One rank's forward pass. It loops over layers only, and never waits for the device."""
+"""Computes one rank's forward pass. It loops only over layers, and never waits for the device."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ class Decoder:
         )
 
     def new_cache(self, pages: int, kv_cache_dtype: str) -> list[LayerCache]:
-        """Not zeroed: attention reads no slot that has not been written."""
+        """Allocates this rank's KV cache. It is not zeroed, because attention reads only written slots."""
         shard = gpu_footprint.shard(self.config.dimensions, self.group.size)
         shape, torch_device = (shard.layers, 2, pages, shard.kv_heads, PAGE_TOKENS), self.device.torch_device
         pool = torch.empty(*shape, shard.head_dim, dtype=_KV_DTYPES[kv_cache_dtype], device=torch_device)
@@ -47,7 +47,7 @@ class Decoder:
         return [LayerCache(*layer, *its_scales) for layer, its_scales in zip(pool, scales, strict=True)]
 
     def forward(self, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        """Every token's last hidden state, normalised."""
+        """Runs every layer, and returns each token's final hidden state, normalised."""
         epsilon, normalise = self.config.norm_epsilon, self._operations.add_and_normalise
         rotation = self._rotation(batch.positions)
         update = self._embedded(batch.token_ids)
@@ -72,6 +72,7 @@ class Decoder:
         return Rotation(angles.cos() * scale, angles.sin() * scale)
 
     def _embedded(self, token_ids: Tensor) -> Tensor:
+        """Looks up the embeddings. Each rank has part of the table, so the ranks' results are summed."""
         table = self.weights.embedding
         if self.group.size == 1:
             return table.index_select(0, token_ids)

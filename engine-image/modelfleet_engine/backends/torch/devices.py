@@ -1,4 +1,4 @@
-"""Where a rank computes. `Card` holds every call to CUDA that the engine makes."""
+"""Defines the device on which a rank computes. Every direct call to `torch.cuda` is in this module."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -29,16 +29,19 @@ class Device(Protocol):
     operations: Operations
 
     def staged(self, values: NDArray[Any]) -> Tensor:
-        """A host tensor from which a copy to the device need not be waited for."""
+        """Returns the values as a host tensor that can be copied to the device asynchronously."""
 
     def recorder(self) -> Callable[[Work], Work]:
-        """Turns work into a replay of it on the same tensors. One recorder's replays share their memory."""
+        """Returns a function that captures work as a graph, to be replayed on the same tensors.
+
+        The graphs of one recorder share their memory.
+        """
 
     def memory(self) -> DeviceMemory | None:
-        """Once queued work is done. None where memory is not measured."""
+        """Waits for queued work, then returns the free and total memory, or None if it is not measured."""
 
     def release_cache(self) -> None:
-        """Gives back the memory that torch holds and no tensor uses."""
+        """Frees the memory that torch has cached and no tensor uses."""
 
 
 def upload(device: Device, values: NDArray[Any]) -> Tensor:
@@ -46,7 +49,10 @@ def upload(device: Device, values: NDArray[Any]) -> Tensor:
 
 
 class CpuDevice:
-    """The CPU, in float32. A replay runs the work again, on the padded buffers that a graph would have."""
+    """Computes on the CPU in float32.
+
+    A replay reruns the work on the padded buffers that a graph would have.
+    """
 
     def __init__(self) -> None:
         self.name = "cpu"
@@ -93,7 +99,7 @@ class CudaDevice:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
         def record(work: Work) -> Work:
-            # Triton, cuBLAS and NCCL each set themselves up at first use, which a capture forbids.
+            # Warm up first: Triton, cuBLAS and NCCL each initialise at first use, which a capture forbids.
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 work()
@@ -122,6 +128,7 @@ def open_device(settings: EngineSettings, rank: int) -> Device:
 
 
 def require_gpus(count: int) -> None:
+    """Raises StartupError, with the cause, unless CUDA can use at least `count` GPUs."""
     if torch.version.cuda is None:
         raise StartupError(
             f"--device cuda needs a CUDA build of torch, and this is {torch.__version__}. "

@@ -1,4 +1,4 @@
-"""The ranks that share a model, as one of them sees it."""
+"""Wraps the collective operations among the tensor-parallel ranks."""
 
 import os
 from dataclasses import dataclass
@@ -16,9 +16,10 @@ class TensorParallelGroup:
     size: int = 1
 
     def join(self, store_file: str, torch_device: torch.device) -> None:
+        """Connects to the other ranks, which find each other through `store_file`."""
         if self.size == 1:
             return
-        # The ranks share a pod, and their ports have no authentication.
+        # Listen only on loopback: the ranks share a pod, and their ports have no authentication.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         distributed.init_process_group(
@@ -34,13 +35,13 @@ class TensorParallelGroup:
             distributed.destroy_process_group()
 
     def all_reduce(self, part: Tensor) -> Tensor:
-        """In place."""
+        """Sums a tensor across the ranks, in place, and returns it."""
         if self.size > 1:
             distributed.all_reduce(part)
         return part
 
     def all_gather(self, part: Tensor) -> Tensor:
-        """Every rank's columns, in the ranks' order."""
+        """Returns every rank's columns side by side, in the order of the ranks."""
         if self.size == 1:
             return part
         whole = part.new_empty(self.size, *part.shape)
@@ -48,6 +49,7 @@ class TensorParallelGroup:
         return whole.transpose(0, 1).flatten(1)
 
     def all_min(self, count: int, torch_device: torch.device) -> int:
+        """Returns the smallest `count` that any rank gave."""
         if self.size == 1:
             return count
         return int(self.all_gather(torch.tensor([[count]], device=torch_device)).min())

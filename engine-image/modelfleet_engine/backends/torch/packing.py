@@ -1,4 +1,4 @@
-"""Rounds and packs some rows of weights into the form that the kernels read."""
+"""Quantises rows of weights, and packs them into the form that the kernels read."""
 
 from typing import Literal, NamedTuple
 
@@ -21,7 +21,7 @@ class PackedRows(NamedTuple):
 
 
 def quantized_rows(weights: Tensor, kind: Kind) -> PackedRows:
-    """Quantises floats, in blocks of columns."""
+    """Quantises float weights to int8 or int4, with a scale for each block of columns."""
     padded, group = packed_layout(weights.shape[1], BLOCK_COLUMNS)
     blocks = torch.unflatten(functional.pad(weights.float(), (0, padded - weights.shape[1])), 1, (-1, group))
     if kind == "int8":
@@ -33,7 +33,8 @@ def quantized_rows(weights: Tensor, kind: Kind) -> PackedRows:
     scales = ((high - low) / 15).clamp(min=_SMALLEST_SCALE)
     zeros = (-low / scales).round()
     for _ in range(2):
-        # The scale that fits the chosen steps best is a little off the one that chose them.
+        # Refit the scale by least squares: the best one for these steps differs a little from the one that
+        # chose them.
         steps = (blocks / scales).round().clamp(-zeros, 15 - zeros)
         fitted = (steps * blocks).sum(2, keepdim=True) / steps.square().sum(2, keepdim=True).clamp(min=1)
         scales = fitted.clamp(min=_SMALLEST_SCALE)
@@ -41,7 +42,7 @@ def quantized_rows(weights: Tensor, kind: Kind) -> PackedRows:
 
 
 def packed(codes: Tensor, kind: Kind) -> Tensor:
-    """From one code an element, in whole blocks."""
+    """Packs codes, given one per element and in whole blocks, into bytes. At 4 bits, two share a byte."""
     codes = codes.to(torch.uint8)
     if kind != "int4":
         return codes

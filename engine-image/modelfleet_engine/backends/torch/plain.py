@@ -1,4 +1,4 @@
-"""The operations in plain torch: what `--device cpu` runs, and what each kernel is checked against."""
+"""Implements the operations in plain torch, for `--device cpu` and as the reference for each kernel."""
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class PlainOperations:
 
 
 def expanded(matrix: PackedMatrix) -> Tensor:
-    """The weights in float32."""
+    """Dequantises a matrix to float32."""
     codes = matrix.codes.view(torch.float8_e4m3fn) if matrix.kind == "fp8" else matrix.codes
     if matrix.kind == "int4":
         blocks = torch.unflatten(codes, 1, (-1, PACKED_COLUMNS // 2))

@@ -1,4 +1,4 @@
-"""The processes of ranks 1 and up, as rank 0 sees them. `worker.py` is their side."""
+"""Starts and supervises the processes of ranks 1 and up. `worker.py` is what they run."""
 
 import contextlib
 import logging
@@ -19,13 +19,16 @@ _EXIT_SECONDS = 10
 
 
 class Workers:
-    """If one dies, this process exits at once, since it may be stuck in a collective for good."""
+    """Starts the other ranks' processes, and sends them steps.
+
+    If one dies, this process exits at once, since it could otherwise be stuck in a collective for ever.
+    """
 
     def __init__(self, config: ModelConfig, weights: DecoderWeights, settings: EngineSettings) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="modelfleet-ranks-")
         self.store_file = os.path.join(self._folder.name, "store")
         self._is_stopping = False
-        # In sessions of their own, Ctrl-C does not reach them while rank 0 drains.
+        # Each gets its own session, so that Ctrl-C does not reach it while rank 0 drains.
         self._processes = [
             subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.worker", str(rank), self.store_file],
@@ -43,7 +46,7 @@ class Workers:
         payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         for process in self._processes:
             assert process.stdin
-            # A dead rank is its watcher's to report.
+            # If the rank has died, `_watch` reports that.
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(payload)
                 process.stdin.flush()
@@ -53,6 +56,7 @@ class Workers:
         self.send(None)
 
     def end(self) -> None:
+        """Waits for the ranks to exit, and kills any that takes too long."""
         self._is_stopping = True
         for process in self._processes:
             try:

@@ -1,4 +1,4 @@
-"""Runs one rank's steps: from a graph where one fits, and otherwise launch by launch."""
+"""Runs one rank's steps, by replaying a CUDA graph where one fits and eagerly otherwise."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ from modelfleet_engine.spec import gpu_footprint
 
 
 class ModelRunner:
-    """Owns the KV cache, and the buffers whose addresses the graphs hold."""
+    """Runs packed steps. It owns the KV cache, and the buffers whose addresses the graphs hold."""
 
     def __init__(
         self, decoder: Decoder, settings: EngineSettings, kv_pages: int, kv_cache_dtype: str
@@ -50,16 +50,16 @@ class ModelRunner:
         self._replays: dict[Layout, Work] = {}
 
     def record_graphs(self) -> None:
-        """This writes to the first page, so it comes before any request."""
+        """Captures a graph for each bucket. Call it before any request, because it writes to page 0."""
         record = self.decoder.device.recorder()
-        # The largest first, so that the others fit in the memory that it took.
+        # Capture the largest first, so that the others fit in the memory that it took.
         for tokens in reversed(self.buckets):
             step = self.pack([Chunk((0,), 0, (0,), None)] * tokens)
             self._upload(step)
             self._replays[step.layout] = record(partial(self._forward_in_place, step.layout))
 
     def logits(self, step: PackedStep) -> Tensor:
-        """Queues the step, and returns without waiting for it."""
+        """Queues a step on the device, and returns its logits without waiting for them."""
         self._upload(step)
         if replay := self._replays.get(step.layout):
             replay()
@@ -71,7 +71,10 @@ class ModelRunner:
         return self.decoder.logits(hidden.index_select(0, step.output_rows(self._inputs)))
 
     def close(self) -> None:
-        """Graphs must go before the memory and the NCCL communicator that they use."""
+        """Frees the graphs, then the cache.
+
+        Graphs must go before the memory and NCCL communicator they use.
+        """
         self.decoder.device.memory()  # Waits for queued work.
         self._replays.clear()
         self.cache = []

@@ -1,6 +1,6 @@
-"""Picks tokens on the device, by the rules of `model/sampling.py`.
+"""Samples tokens on the device, by the rules of `model/sampling.py`.
 
-Only the picks and the logprobs that were asked for come back, and reading them is a step's only wait.
+Only the tokens and the requested logprobs come back to the host, and reading them is a step's only wait.
 """
 
 from collections.abc import Sequence
@@ -29,15 +29,15 @@ class _Row(NamedTuple):
 
 
 class SamplerOutput(NamedTuple):
-    """Of some rows, still on the device."""
+    """Holds the tokens sampled for a block of rows, still on the device."""
 
     token_ids: Tensor
     logprobs: tuple[Tensor, Tensor, Tensor] | None
-    """The picks' logprobs, the likeliest tokens, and theirs."""
+    """These are the sampled tokens' logprobs, the likeliest tokens' ids, and their logprobs."""
 
 
 def sample(logits: Tensor, chunks: Sequence[Chunk], device: Device) -> list[SamplerOutput]:
-    """Queues the work, a block of rows at a time so that its memory is bounded."""
+    """Queues the sampling on the device, a block of rows at a time so that its memory is bounded."""
     rows = [
         _Row(chunk, chunk.sampling, chunk.end_position - chunk.draft_tokens + index)
         for chunk in chunks
@@ -51,7 +51,10 @@ def sample(logits: Tensor, chunks: Sequence[Chunk], device: Device) -> list[Samp
 
 
 def read(outputs: Sequence[SamplerOutput], chunks: Sequence[Chunk]) -> list[Sampled]:
-    """Waits for the picks, and keeps each chunk's up to the first that differs from its guess."""
+    """Waits for the sampled tokens, and returns each chunk's.
+
+    A chunk's tokens end at the first that differs from its draft.
+    """
     token_ids: list[int] = []
     reports: list[Any] = []
     for block in outputs:
@@ -101,6 +104,7 @@ def _sample_block(logits: Tensor, rows: Sequence[_Row], device: Device) -> Sampl
 
 
 def _processed(logits: Tensor, rows: Sequence[_Row], device: Device) -> Tensor:
+    """Returns the logits with the grammars' masks, the biases and the penalties applied."""
     if not any(row.chunk.allowed is not None or row.chunk.history or row.sampling.logit_bias for row in rows):
         return logits
     vocab_size = logits.shape[1]
@@ -138,7 +142,7 @@ def _processed(logits: Tensor, rows: Sequence[_Row], device: Device) -> Tensor:
 
 
 class _LogitEdits:
-    """An amount for some of a block's logits, gathered so that one operation applies them all."""
+    """Collects changes to some of a block's logits, so that one operation can apply them all."""
 
     def __init__(self) -> None:
         self._indices: list[NDArray[np.int64]] = []
@@ -156,7 +160,7 @@ class _LogitEdits:
 
 
 def _settings(row: _Row, vocab_size: int) -> tuple[float, ...]:
-    """Temperature, min_p, top_k, top_p and the draw, which is negative for a greedy row."""
+    """Returns a row's temperature, min_p, top_k, top_p and draw. The draw is negative for a greedy row."""
     sampling = row.sampling
     if _is_greedy(sampling):
         return 1, 0, 0, 1, -1
@@ -166,10 +170,10 @@ def _settings(row: _Row, vocab_size: int) -> tuple[float, ...]:
 
 
 def _drawn(shifted: Tensor, best_ids: Tensor, rows: Sequence[_Row], device: Device) -> Tensor:
-    """`shifted` is the logits less the best one. Greedy rows keep their `best_ids`."""
+    """Draws a token for each row of `shifted`, the logits minus their best. Greedy rows keep `best_ids`."""
     settings = np.array([_settings(row, shifted.shape[1]) for row in rows], np.float64)
     temperature, min_p, top_k, top_p, draw = upload(device, settings)[..., None].unbind(1)
-    # A row that is not numbers fails later, by its best logit. Until then it must index nothing wildly.
+    # A row with NaN fails later, by its best logit. Until then it must not index out of range.
     weights = shifted.div_(temperature.float()).exp_().nan_to_num_(0.0, 0.0)
     floor = min_p.float()
     has_top_p, most_top_k = (settings[:, 3] < 1).any(), int(settings[:, 2].max())
@@ -184,7 +188,7 @@ def _drawn(shifted: Tensor, best_ids: Tensor, rows: Sequence[_Row], device: Devi
 
 
 def _first_past_share(weights: Tensor, share: Tensor) -> Tensor:
-    """In each row, the first index whose running total passes `share` of the whole: (rows, 1).
+    """Returns each row's first index whose running total passes `share` of the whole, as (rows, 1).
 
     A running total along a whole row is slow on a GPU, so the block is found first.
     """

@@ -1,4 +1,4 @@
-"""What every rank does before the first request: load, measure the worst step, and size the KV cache."""
+"""Prepares a rank for its first request: loads the weights, measures the worst step, sizes the KV cache."""
 
 import logging
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def start_rank(
     device: Device,
     group: TensorParallelGroup,
 ) -> ModelRunner:
-    """Every rank must call this, as they run its steps together."""
+    """Loads this rank's shard and returns its runner. Every rank must call it, since it runs collectives."""
     try:
         before = device.memory()
         weights = WeightLoader(config, settings.quantization, device, group).load(stored)
@@ -60,7 +60,11 @@ def start_rank(
 
 
 def room_for_cache(before: DeviceMemory, after: DeviceMemory, utilization: float) -> int:
-    """The engine's share of the card less what it has taken, within what other processes leave free."""
+    """Returns the bytes left for the KV cache.
+
+    That is the engine's share of the GPU minus what it has taken, capped by what other processes leave free,
+    minus a margin.
+    """
     taken_bytes = before.free_bytes - after.free_bytes
     allowed_bytes = int(utilization * after.total_bytes) - taken_bytes
     return min(allowed_bytes, after.free_bytes) - gpu_footprint.SPARE_BYTES
@@ -79,7 +83,10 @@ def _kv_cache_dtype(model: footprint.Dimensions, settings: EngineSettings, devic
 def _measured_room(
     decoder: Decoder, settings: EngineSettings, kv_cache_dtype: str, before: DeviceMemory
 ) -> int:
-    """Rehearses on a cache of one page. No step's memory depends on the length of its contexts."""
+    """Runs the worst step on a cache of one page, and returns the bytes left for the real cache.
+
+    One page is enough, because no step's memory depends on the length of its contexts.
+    """
     device = decoder.device
     runner = ModelRunner(decoder, settings, 1, kv_cache_dtype)
 
@@ -99,7 +106,7 @@ def _measured_room(
 
 
 def worst_step(runner: ModelRunner) -> list[Chunk]:
-    """The whole token budget, and every row of logits sampled in the costliest way."""
+    """Returns the step that takes the most memory: a full token budget, with the costliest sampling."""
     limits = runner.limits
     everything = b"\xff" * -(-limits.vocab_size // 8)
     lengths = [1] * (limits.logit_rows - 1) + [limits.step_tokens - limits.logit_rows + 1]
@@ -110,7 +117,7 @@ def worst_step(runner: ModelRunner) -> list[Chunk]:
 
 
 def _steps_that_compile_every_kernel(runner: ModelRunner) -> Iterator[list[Chunk]]:
-    """A kernel that was first compiled for a request would stall its whole batch for seconds."""
+    """Yields warm-up steps. A kernel first compiled for a request would stall its batch for seconds."""
     for tokens in graph_buckets(runner.limits.step_tokens):
         yield [_prompt(1)] * tokens
         if tokens > SHORT_CHUNK_TOKENS:
@@ -122,7 +129,7 @@ def _prompt(tokens: int) -> Chunk:
 
 
 def _kv_pages(decoder: Decoder, settings: EngineSettings, kv_cache_dtype: str, room_bytes: int | None) -> int:
-    """The same on every rank. `room_bytes` is None on the CPU."""
+    """Returns the KV cache's page count, which is the same on every rank. `room_bytes` is None on the CPU."""
     group = decoder.group
     token_bytes = gpu_footprint.kv_bytes_per_token(decoder.config.dimensions, group.size, kv_cache_dtype)
     if draft := settings.draft_dimensions:

@@ -31,12 +31,12 @@ _SLICE_WEIGHTS = 1 << 22
 class ProjectionPart(NamedTuple):
     matrix: Tensor | PackedMatrix
     column_order: Tensor | None = None
-    """For a checkpoint that groups its columns out of order: which of all the ranks' inputs each takes."""
+    """For a checkpoint with reordered groups, this gives each column's index in the inputs of all ranks."""
 
 
 class TorchProjection(NamedTuple):
     parts: tuple[ProjectionPart, ...]
-    """Their outputs lie side by side. There are several only if the checkpoint stores them unalike."""
+    """The parts' outputs lie side by side. There are several only if their storage formats differ."""
     bias: Tensor | None
     is_split_by_columns: bool
 
@@ -107,16 +107,18 @@ class WeightLoader:
         )
 
     def _own(self, share: int) -> range:
+        """Returns this rank's range of a dimension in which each rank has `share` entries."""
         return range(self._group.rank * share, (self._group.rank + 1) * share)
 
     def _projection(self, blocks: Sequence[_Rows], own_columns: range | None = None) -> TorchProjection:
+        """Loads rows of several matrices as one projection. `own_columns` splits it by columns."""
         columns = own_columns or range(self._shard.hidden_size)
         alike = groupby(blocks, lambda block: _storage(block.of.weight))
         parts = tuple(self._part(list(run), columns) for _, run in alike)
         biases = [self._vector(of.bias)[span.start : span.stop] for of, span in blocks if of.bias]
         bias = torch.cat(biases).to(self._device.dtype) if biases else None
         if bias is not None and own_columns and self._group.rank:
-            bias.zero_()  # The ranks' outputs are summed, and it must count once.
+            bias.zero_()  # The ranks' outputs are summed, so only rank 0 adds the bias.
         return TorchProjection(parts, bias, own_columns is not None)
 
     def _part(self, blocks: Sequence[_Rows], columns: range) -> ProjectionPart:
@@ -196,7 +198,7 @@ class WeightLoader:
 
 
 def _storage(weight: StoredTensor | QuantizedMatrix) -> bytes | None:
-    """Equal for matrices that can be stacked into one."""
+    """Returns a key that is equal for matrices that can be stacked into one."""
     return weight.column_groups().tobytes() if isinstance(weight, QuantizedMatrix) else None
 
 

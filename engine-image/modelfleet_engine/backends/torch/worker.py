@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. It runs the steps that rank 0 writes to its standard input."""
+"""Runs a rank other than 0, which computes the steps that rank 0 writes to its standard input."""
 
 import os
 import pickle
@@ -12,7 +12,10 @@ from modelfleet_engine.spec.errors import StartupError
 
 
 def _read_messages(inbox: "queue.SimpleQueue[Any]") -> None:
-    """The pipe closes however rank 0 ends. This thread then ends the process, even in a collective."""
+    """Moves messages from standard input to the inbox, and ends the process when the pipe closes.
+
+    The pipe closes however rank 0 ends, and this thread can exit even while the main one is in a collective.
+    """
     try:
         while True:
             inbox.put(pickle.load(sys.stdin.buffer))

@@ -1,6 +1,6 @@
-/* Paged attention, for up to six queries at a time that read the same keys and values.
+/* Computes paged attention for up to six queries at a time that read the same keys and values.
  *
- * The context goes by in spans with a running softmax, so memory doesn't grow with its length. Spans
+ * The context is read in spans with a running softmax, so memory doesn't grow with its length. Spans
  * start at fixed positions, and a position that a query can't see weighs exactly 0. So its result is
  * the same whichever other queries share its tile. */
 #pragma once
@@ -21,11 +21,13 @@ typedef struct {
     int span, start, end; /* The span's first position, and the part of it that any query sees. */
 } Tile;
 
+/* Returns the page that holds a position. One past the tile's last position gets the last page. */
 INLINE const char *page_at(const Tile *tile, int position) {
     const Attention *a = tile->attention;
     return a->cache.data + a->pages[smaller(position, tile->ends[tile->count - 1] - 1) / PAGE_TOKENS] * a->cache.page_bytes;
 }
 
+/* Computes each query's dot product with each key of the span. */
 INLINE void score_span(Tile *tile, int queries, int format) {
     const Cache *cache = &tile->attention->cache;
     const size_t width = element_bytes(format), values_offset = PAGE_TOKENS * cache->head_dim * width;
@@ -90,6 +92,7 @@ static void weigh_span(Tile *tile, int q) {
     tile->peaks[q] = peak;
 }
 
+/* Adds the span's weighted values to the outputs, for `vectors` vectors of dimensions from `d`. */
 INLINE void mix_vectors(Tile *tile, int d, int first_query, int queries, int vectors, int format) {
     const Attention *a = tile->attention;
     const size_t row_bytes = a->cache.head_dim * element_bytes(format);
@@ -110,7 +113,7 @@ INLINE void mix_vectors(Tile *tile, int d, int first_query, int queries, int vec
         store(tile->outputs[first_query + q] + d + v * LANES, sums[q][v]);
 }
 
-/* The dimensions from `d` on, which only unusual head sizes have. */
+/* Adds the weighted values for the dimensions from `d` on, which only unusual head sizes have. */
 static void mix_rest(Tile *tile, int d) {
     const Cache *cache = &tile->attention->cache;
     for (; d + LANES <= cache->head_dim; d += LANES)
@@ -131,7 +134,7 @@ INLINE void attend_span(Tile *tile, int queries, int format) {
     if (d < size) mix_rest(tile, d);
 }
 
-/* A constant count lets each copy keep its sums in registers. */
+/* Defines one copy of the loops for each query count, since a constant count keeps the sums in registers. */
 #define DEFINE_ATTEND_SPAN(name, format)                                                                     \
     static __attribute__((noinline)) void name(Tile *tile) {                                                 \
         switch (tile->count) {                                                                               \

@@ -7,12 +7,13 @@ INLINE char *values_of(const Cache *cache, const char *page) {
     return (char *)page + (size_t)PAGE_TOKENS * cache->head_dim * element_bytes(cache->format);
 }
 
-/* The keys' scales, then the values'. Only 8-bit pages have them. */
+/* Returns a page's scales: the keys', then the values'. Only 8-bit pages have them. */
 INLINE float *scales_of(const Cache *cache, const char *page) {
     return (float *)(page + 2 * PAGE_TOKENS * cache->head_dim);
 }
 
-/* Writes whole vectors, so `target` needs room for them. Returns the scale. */
+/* Converts one head to the cache's format, and returns its scale. It writes whole vectors, so `target` needs
+ * room for them. */
 static float encode_head(char *target, const float *values, int size, int format) {
     float top = format == INT8 ? 127 : format == FP8 ? 448.f / 256 : 65504, scale = 1;
     if (element_bytes(format) == 1) {

@@ -12,7 +12,7 @@ static const Isa *const FASTEST_FIRST[] = {
     &ISA_PORTABLE,
 };
 
-/* The index-th fastest that this processor runs, or NULL after the last. */
+/* Returns the index-th fastest instruction set that this processor runs, or NULL after the last. */
 const Isa *mf_isa(int index) {
     for (size_t i = 0; i < sizeof FASTEST_FIRST / sizeof *FASTEST_FIRST; i++)
         if (FASTEST_FIRST[i]->is_supported() && index-- == 0) return FASTEST_FIRST[i];

@@ -1,4 +1,4 @@
-/* The decoder's forward pass, in one call, so that Python's lock is given up once a step. */
+/* Runs the decoder's forward pass in one call, so that the GIL is released only once per step. */
 #include <math.h>
 
 #include "kernels.h"
@@ -24,7 +24,7 @@ static int are_below(const int32_t *numbers, int count, int limit) {
     return all;
 }
 
-/* Everything else indexes memory with these numbers, and checks nothing. */
+/* Checks a chunk's sizes, token ids and pages. The rest of the code indexes memory with them unchecked. */
 static int is_in_range(const Pass *pass, const Chunk *chunk) {
     const Model *model = pass->model;
     return chunk->tokens > 0 && chunk->tokens <= model->max_tokens - pass->tokens && chunk->outputs >= 0 &&
@@ -34,7 +34,7 @@ static int is_in_range(const Pass *pass, const Chunk *chunk) {
            are_below(chunk->numbers + chunk->tokens, chunk->page_count, model->page_count);
 }
 
-/* A long chunk is cut at its pages' edges, so that no two threads write one page. */
+/* Adds a chunk to the pass as runs. A long one is cut at page boundaries, so that no two threads write one page. */
 static void add_runs(Pass *pass, const Chunk *chunk) {
     int is_whole = chunk->tokens <= RUN_TOKENS;
     pass->has_long_chunks |= !is_whole;
@@ -85,6 +85,7 @@ static Cache cache_of(const Pass *pass, int kv_head) {
     return (Cache){data, page_bytes, model->head_dim, model->kv_format};
 }
 
+/* Applies the head's norm, if there is one, and its token's rotary embedding. */
 static void place_head(const Pass *pass, float *head, const float *norm, size_t token) {
     const Model *model = pass->model;
     if (norm) pass->runtime->isa->normalize(head, head, norm, model->head_dim, model->norm_epsilon);
@@ -103,14 +104,14 @@ static void cache_run(const Pass *pass, const Run *run, int kv_head) {
     }
 }
 
-/* A long chunk's runs read each other's keys, so those are all written first. */
+/* Writes the keys and values of long chunks. It runs before attention, as their runs read each other's keys. */
 static void cache_long_chunks(const void *context, int index) {
     const Pass *pass = context;
     const Run *run = &pass->model->runs[index % pass->runs];
     if (!run->is_whole_chunk) cache_run(pass, run, index / pass->runs);
 }
 
-/* Whether a KV head's queries make whole blocks of the next product's columns. */
+/* Returns true if a KV head's queries make whole blocks of the next product's columns. */
 static int attends_in_blocks(const Pass *pass) {
     const Model *model = pass->model;
     return !pass->layer->attention_output.order && model->heads / model->kv_heads * model->head_dim % BLOCK_COLUMNS == 0;
@@ -151,6 +152,7 @@ static void attend_run(const void *context, int index) {
             isa->set_inputs(&pass->attended, row + t, kv_head * width, queries + t * qkv_size(model), width);
 }
 
+/* Drops from the residual the tokens that need no logits. */
 static void keep_only_outputs(Pass *pass) {
     const Model *model = pass->model;
     for (const Run *run = model->runs; run < model->runs + pass->runs; run++)
@@ -167,7 +169,8 @@ static Inputs normalized(const Pass *pass, const float *norm, const Projection *
     return inputs;
 }
 
-/* Memory would stand idle while threads wait for each other, and a small batch is limited by it. */
+/* Tells the pool which weights to prefetch while its threads wait for each other. Memory would otherwise stand
+ * idle, and its bandwidth is what limits a small batch. */
 static void expect(const Pass *pass, const Projection *next, int parts) {
     const Matrix *first = next->parts;
     int panels = 0;

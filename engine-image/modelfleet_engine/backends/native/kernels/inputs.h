@@ -14,13 +14,13 @@ typedef struct {
 
 INLINE size_t input_block_bytes(int coded) { return coded ? sizeof(CodedBlock) : BLOCK_COLUMNS * sizeof(float); }
 
-/* The token's first block. Each next one is `tile_tokens` blocks further. */
+/* Returns the address of a token's first block. Each next one is `tile_tokens` blocks further. */
 INLINE char *inputs_at(const Inputs *inputs, int token) {
     size_t earlier = (size_t)(token - token % TILE_TOKENS) * divide_up(inputs->columns, BLOCK_COLUMNS);
     return inputs->data + (earlier + token % TILE_TOKENS) * input_block_bytes(inputs->is_coded);
 }
 
-/* The product carries any value that is not a number into the scale, and so into the logits. */
+/* Sets a block's scale and offset. `0 * sum` carries any NaN into the scale, and so into the logits. */
 INLINE void finish_block(CodedBlock *block, float peak, float sum) {
     block->scale = peak * (1.f / 127) + 0 * sum;
     block->offset = (int32_t)((to_bits(ROUNDER) - to_bits(sum + ROUNDER)) << 7);

@@ -1,4 +1,4 @@
-/* For x86-64 with AVX2, FMA and F16C. Only this file's loops are compiled for them. */
+/* Builds the loops for x86-64 with AVX2, FMA and F16C. No other file is compiled for those extensions. */
 #include "kernels.h"
 
 #ifdef __x86_64__

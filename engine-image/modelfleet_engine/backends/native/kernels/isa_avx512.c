@@ -1,4 +1,4 @@
-/* For x86-64 with AVX-512 and its VNNI. Only this file's loops are compiled for them. */
+/* Builds the loops for x86-64 with AVX-512 and its VNNI. No other file is compiled for those extensions. */
 #include "kernels.h"
 
 #ifdef __x86_64__

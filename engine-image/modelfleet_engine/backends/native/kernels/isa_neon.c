@@ -1,4 +1,5 @@
-/* For 64-bit Arm with the dot product extension: Graviton 2, Apple M1, Raspberry Pi 5 and later. */
+/* Builds the loops for 64-bit Arm with the dot product extension: Graviton 2, Apple M1, Raspberry Pi 5 and
+ * later. */
 #include "kernels.h"
 
 #ifdef __aarch64__
@@ -44,7 +45,7 @@ INLINE void store_int8(void *target, Ints x) {
     memcpy(target, &bytes, LANES);
 }
 
-/* Compilers disagree on how one function may use an extension, and assemblers don't. */
+/* This is assembly because compilers disagree on how one function may use an extension, and assemblers don't. */
 INLINE Ints add_quad(Ints sums, Bits codes, int32_t quad) {
     __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(codes), "w"(quad));
     return sums;

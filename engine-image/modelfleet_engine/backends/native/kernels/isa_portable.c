@@ -1,4 +1,4 @@
-/* For any processor: the compiler turns these into SSE2, NEON or scalar code. */
+/* Builds the loops for any processor. The compiler turns them into SSE2, NEON or scalar code. */
 #define NARROW_SUMS 1
 enum { LANES = 4, HELD_VECTORS = 1, HELD_COLUMNS = 4, SPAN_VECTORS = 4, SIGNED_CODES = 0 };
 

@@ -1,4 +1,4 @@
-/* The types that the kernels share. library.py mirrors those that cross into Python. */
+/* Declares the types that the kernels share. library.py mirrors those that cross into Python. */
 #pragma once
 
 #include <stddef.h>
@@ -31,14 +31,14 @@ typedef struct {
     int32_t format, rows, columns, group_blocks;
 } Matrix;
 
-/* Matrices that read the same input. Their column c is the input's order[c], if there is an order. */
+/* Holds matrices that read the same input. If there is an `order`, their column c reads the input's order[c]. */
 typedef struct {
     Matrix parts[3];
     const int32_t *order;
     int32_t count;
 } Projection;
 
-/* What a projection multiplies: [token / 64][block][token % 64] of blocks, which inputs.h lays out. */
+/* Holds a projection's inputs as [token / 64][block][token % 64] of blocks, which inputs.h lays out. */
 typedef struct {
     char *data;
     int32_t tokens, columns, is_coded;
@@ -46,15 +46,15 @@ typedef struct {
 
 typedef float Sums[PANEL_ROWS];
 
-/* One layer's and KV head's part of the cache. A page is keys [dim][slot], values [slot][dim] and, in
- * 8 bits, the keys' and the values' float32 scales. */
+/* Locates the cache of one KV head in one layer. A page is keys [dim][slot], values [slot][dim] and, in 8 bits,
+ * the keys' and the values' float32 scales. */
 typedef struct {
     char *data;
     size_t page_bytes;
     int32_t head_dim, format;
 } Cache;
 
-/* Consecutive tokens of one sequence, and their query heads that share a KV head. */
+/* Describes one attention task: consecutive tokens of one sequence, and their query heads that share a KV head. */
 typedef struct {
     Cache cache;
     const int32_t *pages;
@@ -64,14 +64,14 @@ typedef struct {
     int32_t first_position, tokens, heads, window;
 } Attention;
 
-/* The inner loops for one instruction set. A token's result never depends on the rest of its batch. */
+/* Holds the inner loops for one instruction set. A token's result never depends on the rest of its batch. */
 typedef struct {
     const char *name;
     int (*is_supported)(void);
     void (*quantize_panel)(const Matrix *, int panel, const char *source, int rows, int source_format);
     /* Writes blocks of one token, from `first_column` (a multiple of 32) on. */
     void (*set_inputs)(const Inputs *, int token, int first_column, const float *values, int count);
-    /* The panel times the tile of tokens that starts at `first_token`. */
+    /* Multiplies the panel by the tile of tokens that starts at `first_token`. */
     void (*multiply)(Sums *, const Matrix *, int panel, const Inputs *, int first_token);
     void (*store_sums)(float *output, size_t stride, const Sums *, int tokens, int rows, int accumulate);
     void (*gate)(Sums *gates, const Sums *ups, int tokens);
@@ -97,7 +97,7 @@ typedef struct {
     int32_t window;
 } Layer;
 
-/* Some consecutive tokens of a chunk: a task's worth of attention. */
+/* A run is the consecutive tokens of a chunk that one attention task handles. */
 typedef struct {
     const int32_t *pages, *token_ids;
     int32_t first_token, tokens, first_position, is_whole_chunk;
@@ -129,22 +129,24 @@ EXPORT void mf_project(const Runtime *, const Projection *, const float *input, 
                        float *output);
 EXPORT int mf_forward(const Runtime *, const Model *, const int32_t *batch, int chunks);
 
+/* Calls the task with each index below `count`, across the threads, and returns when all are done. */
 void pool_run(Pool *, Task, const void *context, int count);
-/* The loop after the next one will read these panels, in order. Threads that wait for it start fetching. */
+/* Says that the loop after the next will read these panels, in order, so that waiting threads prefetch them. */
 void pool_expect(Pool *, const char *data, size_t panel_bytes, int panels);
 
-/* `rows` is [token][column]. With a `norm`, they are normalised into `plain` on the way. */
+/* Lays `rows`, [token][column], out as a product's inputs. With a `norm`, they are first normalised into
+ * `plain`. */
 void fill_inputs(const Runtime *, const Inputs *, const int32_t *order, const float *rows, const float *norm,
                  float epsilon, float *plain);
-/* The parts' outputs lie side by side in each token's row. */
+/* Multiplies the inputs by each part. The parts' outputs lie side by side in each token's row. */
 void project(const Runtime *, const Projection *, const Inputs *, float *output, int accumulate);
-/* silu(gate) * up goes into `inner`, or into `plain` if that is given. */
+/* Computes silu(gate) * up into `inner`, or into `plain` if that is given. */
 void project_gated(const Runtime *, const Projection *, const Inputs *, const Inputs *inner, float *plain);
 
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE int greater(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
-/* The address may be past the end of anything, so it is not made as a pointer. */
+/* Prefetches base + bytes. That may be past the end of any object, so it is computed as an integer. */
 INLINE void prefetch(const void *base, size_t bytes) { __builtin_prefetch((const void *)((uintptr_t)base + bytes)); }
 
 INLINE int is_coded(int format) { return format >= INT8; }

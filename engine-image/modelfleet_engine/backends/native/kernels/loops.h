@@ -1,4 +1,4 @@
-/* Every loop of an instruction set, written in the terms of vector.h. */
+/* Includes every loop of an instruction set. They are written once, in the terms of vector.h. */
 #pragma once
 
 #include "attend.h"

@@ -1,4 +1,4 @@
-/* One panel times a tile of tokens.
+/* Multiplies one panel by a tile of tokens.
  *
  * A block of weights is decoded into registers once, and the tokens go past it with their sums in L1.
  * So weights stream from memory at an even rate, and each token adds up its columns in the same order. */
@@ -14,8 +14,8 @@ typedef struct {
     Floats scales[HELD_VECTORS], zeros[HELD_VECTORS];
 } Held;
 
-/* One core reads memory faster from several pages at once than from one after another. So for each piece
- * of a window that is used, a piece of the next window is fetched, from each of its pages in turn. */
+/* Prefetches the next window of weights as this one is used. One core reads memory faster from several pages at
+ * once than from one after another, so each piece that is used fetches a piece from the next page in turn. */
 INLINE void prefetch_until(uintptr_t *used, const char *end) {
     ROLLED for (; *used < (uintptr_t)end; *used += PIECE_BYTES) {
         size_t piece = *used % WINDOW_BYTES / PIECE_BYTES;
@@ -39,7 +39,7 @@ INLINE void hold_codes(Held *held, const char *header, const char *block, int fi
     }
 }
 
-/* What a run of quads starts from, so that it ends as a sum over signed codes (or over 4-bit ones). */
+/* Returns the value that a run of quads starts from, so that it ends as a sum over signed (or 4-bit) codes. */
 INLINE int32_t start_of_run(const CodedBlock *x, int run, int format) {
     int32_t start = x->offset;
 #if NARROW_SUMS
@@ -48,7 +48,8 @@ INLINE int32_t start_of_run(const CodedBlock *x, int run, int format) {
     return SIGNED_CODES || format == AFFINE4 ? 0 : start;
 }
 
-/* Several tokens at once give the processor independent chains of additions. */
+/* Adds one block's products to the sums. Several tokens at once give the processor independent chains of
+ * additions. */
 INLINE void add_coded(Sums *sums, int first_row, const Held *held, const CodedBlock *x, int tokens, int format) {
     const int runs = NARROW_SUMS && format != AFFINE4 ? 2 : 1, run_quads = QUADS / runs;
     Ints dots[TOKENS_AT_ONCE][HELD_VECTORS], parts[TOKENS_AT_ONCE][HELD_VECTORS];

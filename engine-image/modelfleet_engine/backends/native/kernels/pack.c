@@ -18,7 +18,8 @@ INLINE void transpose_panel(char *panel, const char *source, int rows, size_t co
                 memcpy(panel + (c * PANEL_ROWS + row) * width, source + (row * columns + c) * width, width);
 }
 
-/* `first_row` starts a panel. The matrix is INT8, AFFINE4 or of the source's float format. */
+/* Packs float rows into panels, from `first_row`, which must start one. The matrix is INT8, AFFINE4 or of the
+ * source's float format. */
 void mf_pack(const Isa *isa, const Matrix *matrix, int first_row, int rows, const char *source, int source_format) {
     for (int row = 0; row < rows; row += PANEL_ROWS) {
         const char *values = source + (size_t)row * matrix->columns * element_bytes(source_format);
@@ -42,7 +43,7 @@ static void pack_block(char *block, int lane, const uint8_t *codes, int format) 
     }
 }
 
-/* Takes a code a byte, [row][column], with scales and zeros [row][group]. */
+/* Packs rows that are already quantised: one code per byte, [row][column], with scales and zeros [row][group]. */
 void mf_pack_codes(const Matrix *matrix, int first_row, int rows, const uint8_t *codes, const float *scales,
                    const float *zeros) {
     int blocks = divide_up(matrix->columns, BLOCK_COLUMNS), groups = divide_up(blocks, matrix->group_blocks);
@@ -65,6 +66,7 @@ void mf_pack_codes(const Matrix *matrix, int first_row, int rows, const uint8_t 
     }
 }
 
+/* Writes one row of a matrix to `output`, as floats. */
 void mf_unpack_row(const Matrix *matrix, int row, float *output) {
     int lane = row % PANEL_ROWS, format = matrix->format;
     for (int first = 0; first < matrix->columns; first += BLOCK_COLUMNS) {

@@ -1,4 +1,4 @@
-/* A thread pool for many short loops.
+/* Runs many short parallel loops on a pool of threads.
  *
  * Each thread has a share of neighbouring indices, so it reads memory in one long stream. When its own
  * are done it takes from the others', and the caller works too. So nobody waits for a thread that has
@@ -11,7 +11,7 @@
 
 #include "kernels.h"
 
-/* Long enough to bridge two loops of one step, and short enough not to eat a CPU quota. */
+/* A thread spins long enough to bridge two loops of one step, and not so long that it uses up a CPU quota. */
 enum { SPIN_NANOSECONDS = 50000, LOOKS_A_CLOCK_READ = 32, FETCH_A_LOOK_BYTES = 512, FETCH_BYTES = 96 << 10 };
 
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
     atomic_int sleepers;
 } Waiters;
 
-/* Two cache lines each, as processors fetch them in pairs. */
+/* Holds one thread's part of a loop. It is aligned to two cache lines, as processors fetch them in pairs. */
 typedef struct __attribute__((aligned(128))) {
     atomic_int unclaimed;
     int end;
@@ -58,6 +58,7 @@ static void relax(void) {
 static int has_news(Share *share) { return share->unclaimed > 0 || share->pool->stopping; }
 static int is_finished(Share *share) { return share->pool->unfinished == 0; }
 
+/* Waits for `is_ready` by prefetching, then spinning, then sleeping. It may return early, so callers loop. */
 static void wait_until(Share *share, int (*is_ready)(Share *), Waiters *waiters) {
     const char *expected = (const char *)atomic_load_explicit(&share->expected, memory_order_relaxed);
     for (size_t fetched = 0; expected && fetched < FETCH_BYTES;) {
@@ -145,7 +146,7 @@ void pool_run(Pool *pool, Task task, const void *context, int count) {
     while (!is_finished(pool->shares)) wait_until(pool->shares, is_finished, &pool->caller);
 }
 
-/* `threads` counts the caller. Returns NULL if they can't all start. */
+/* Starts a pool of `threads`, counting the caller. Returns NULL if they can't all start. */
 Pool *mf_pool_start(int threads) {
     size_t size_bytes = sizeof(Pool) + threads * sizeof(Share);
     Pool *pool = aligned_alloc(_Alignof(Pool), size_bytes);

@@ -82,7 +82,8 @@ void project(const Runtime *runtime, const Projection *projection, const Inputs 
     pool_run(runtime->pool, multiply_panel, &product, panels * product.tiles);
 }
 
-/* A panel's rows are one block of the next product's columns, so they go there without touching memory. */
+/* Computes silu(gate) * up for one panel. Its rows are one block of the next product's columns, so they go
+ * straight into that product's inputs. */
 static void gate_panel(const void *context, int index) {
     const Product *product = context;
     const Isa *isa = product->isa;
@@ -106,7 +107,7 @@ void project_gated(const Runtime *runtime, const Projection *projection, const I
     pool_run(runtime->pool, gate_panel, &product, panels_of(projection->parts) * tiles);
 }
 
-/* One projection on its own, for tests. `scratch` holds the input as floats, in whole blocks. */
+/* Runs one projection on its own, for tests. `scratch` must have room for the input as floats, in whole blocks. */
 void mf_project(const Runtime *runtime, const Projection *projection, const float *input, int tokens, char *scratch,
                 float *output) {
     Inputs inputs = inputs_for(projection, scratch, tokens);

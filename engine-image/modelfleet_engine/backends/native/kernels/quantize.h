@@ -1,4 +1,4 @@
-/* Rounds float weights to INT8 or AFFINE4. Each lane is a row, so rows never meet. */
+/* Quantises float weights to INT8 or AFFINE4. Each lane is a row, so no row affects another. */
 #pragma once
 
 #include "vector.h"
@@ -19,7 +19,7 @@ INLINE void read_block(Block block, const char *source, size_t stride, int rows,
     }
 }
 
-/* Returns what was stored, so that codes are chosen for the scale that will decode them. */
+/* Stores values as float16 and returns them as stored, so that codes are chosen for the scale that decodes them. */
 INLINE Floats keep_as_float16(char *header, int index, Floats values) {
     store_float16(header + 2 * index, clamp(values, -65504, 65504));
     return load_float16(header + 2 * index);

@@ -1,4 +1,4 @@
-/* The work on a token's values between matrix products. */
+/* Computes the steps between matrix products: the norm, the activation and the rotary embedding. */
 #pragma once
 
 #include "vector.h"
@@ -22,7 +22,7 @@ static void gate(Sums *gates, const Sums *ups, int tokens) {
     }
 }
 
-/* `rotation` is the cosines, then the sines. */
+/* Applies the rotary embedding to a head, in place. `rotation` is the cosines, then the sines. */
 static void rotate(float *head, const float *rotation, int head_dim) {
     int half = head_dim / 2, i = 0;
     for (; i + LANES <= half; i += LANES) {

@@ -1,4 +1,4 @@
-/* Short floats one at a time, with no help from the processor or the compiler. */
+/* Converts 16-bit and 8-bit floats one at a time, with no help from the processor or the compiler. */
 #pragma once
 
 #include "kernels.h"
@@ -21,7 +21,7 @@ INLINE float from_half(uint16_t half) {
     return half & 0x8000 ? -magnitude : magnitude;
 }
 
-/* Rounds to the nearest even and saturates, so a stored half is always finite. */
+/* Converts to float16, rounding to the nearest even. It saturates, so a stored half is always finite. */
 INLINE uint16_t to_half(float value) {
     uint32_t sign = to_bits(value) >> 16 & 0x8000, bits = to_bits(value) & 0x7fffffff;
     if (bits >= to_bits(65504.0f)) return sign | 0x7bff;
@@ -30,14 +30,14 @@ INLINE uint16_t to_half(float value) {
     return sign | ((bits + 0xfff + (bits >> 13 & 1) - (112u << 23)) >> 13);
 }
 
-/* An e4m3 number over 256 has a float16's exponent, and the top three bits of its fraction. */
+/* Converts an e4m3 number to a float16 256 times smaller, which has the same exponent and fraction bits. */
 INLINE uint16_t fp8_to_half(uint8_t code) { return (code & 0x80) << 8 | (code & 0x7f) << 7; }
 
 INLINE uint8_t half_to_fp8(uint16_t half) {
     return (half >> 8 & 0x80) | ((half & 0x7fff) + 0x3f + (half >> 7 & 1)) >> 7;
 }
 
-/* An 8-bit element is read without its scale. */
+/* Reads one element as a float. An 8-bit element is read without its scale. */
 INLINE float read_element(const void *data, size_t index, int format) {
     switch (format) {
     case FLOAT32: return ((const float *)data)[index];

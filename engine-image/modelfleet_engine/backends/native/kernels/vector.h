@@ -1,4 +1,4 @@
-/* Vectors of the width that the including file chooses.
+/* Defines vectors of the width that the including file chooses.
  *
  * An isa_*.c file sets the constants below, includes this, defines the functions declared here, and
  * then includes loops.h, which is written once in these terms.
@@ -19,13 +19,13 @@ typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
 typedef uint64_t LanePairs __attribute__((vector_size(LANES * 4)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
-INLINE Floats larger(Floats a, Floats b); /* b, if either is not a number. */
+INLINE Floats larger(Floats a, Floats b); /* Returns b if either is NaN. */
 INLINE float lane_sum(Floats);
 INLINE float lane_max(Floats);
 INLINE Floats load_float16(const void *source);
 INLINE Floats load_bfloat16(const void *source);
 INLINE Floats load_int8(const void *source);
-INLINE Floats load_fp8(const void *source); /* An e4m3 number over 256, which is a float16 with fewer bits. */
+INLINE Floats load_fp8(const void *source); /* Loads e4m3 numbers divided by 256, which are float16s with fewer bits. */
 INLINE void store_float16(void *target, Floats);
 INLINE void store_int8(void *target, Ints);
 /* Adds to each lane the dot product of its four codes and the four inputs in `quad`. */
@@ -76,7 +76,8 @@ INLINE Floats clamp(Floats x, float low, float high) { return lesser(splat(high)
 INLINE Ints low_bits(Floats shifted) { return (Ints)((Bits)shifted - (Bits)splat(ROUNDER)); }
 INLINE Floats rounded(Floats x) { return (x + ROUNDER) - ROUNDER; }
 
-/* e^x for x up to 80, to a few units in the last place. The floor keeps results, and their products, normal. */
+/* Returns e^x for x up to 80, to a few units in the last place. Raising x to at least -60 keeps the results, and
+ * their products, from being subnormal. */
 INLINE Floats exponential(Floats x) {
     x = larger(splat(-60), x);
     Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;

@@ -1,1 +1,1 @@
-"""The forward pass's operations as Triton kernels. `plain.py` says what each computes."""
+"""Implements the forward pass's operations as Triton kernels. `plain.py` is the reference for each."""

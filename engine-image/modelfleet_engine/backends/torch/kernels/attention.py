@@ -1,4 +1,4 @@
-"""Paged attention on tensor cores, for a ragged batch.
+"""Computes paged attention on tensor cores, for a ragged batch.
 
 A program has one tile of tokens and one KV head. The rows of its products are the tile's tokens times
 the query heads that share the KV head, so each key is read once for all of them. When there are too
@@ -103,7 +103,10 @@ def merge(
     SPLIT_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ):
-    """One program has one head of one token. `part_weights` are the base-2 logarithms of softmax sums."""
+    """Joins a split context's partial results, with one program for each head of each token.
+
+    `part_weights` are the base-2 logarithms of the softmax sums.
+    """
     token = tl.program_id(0)
     if tl.load(slots + token) >= 0:
         head = token.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)

@@ -39,7 +39,7 @@ def _blocks(count: int, size: int) -> int:
 class TritonOperations:
     capability: tuple[int, int]
     processors: int
-    """The card's streaming multiprocessors."""
+    """This is the number of the GPU's streaming multiprocessors."""
 
     def tile_tokens(self, heads_per_kv_head: int, head_dim: int) -> tuple[int, int]:
         short_rows, long_rows = self._tile_rows(heads_per_kv_head, head_dim)
@@ -159,12 +159,12 @@ class TritonOperations:
 
     @property
     def _has_large_shared_memory(self) -> bool:
-        """163 KiB a program or more. The others have 99 KiB, or 64 on Turing."""
+        """Returns True if a program can have 163 KiB or more. Other GPUs allow 99 KiB, or 64 on Turing."""
         return self.capability == (8, 0) or self.capability[0] in (9, 10)
 
     @property
     def _is_turing(self) -> bool:
-        """Triton multiplies without tensor cores there, and only small tiles fit in registers."""
+        """Returns True on Turing, where Triton uses no tensor cores and only small tiles fit in registers."""
         return self.capability < (8, 0)
 
     def _tile_rows(self, heads_per_kv_head: int, head_dim: int) -> tuple[int, int]:
@@ -173,5 +173,8 @@ class TritonOperations:
         return least, max(least, long_rows // 2 if head_dim > 128 else long_rows)
 
     def _splits(self, programs: int, most: int) -> int:
-        """Reading memory at full speed takes several programs on every processor."""
+        """Returns how many ways to split each of `programs`, up to `most`.
+
+        Reading memory at full speed takes several programs on every multiprocessor.
+        """
         return max(1, min(self.processors * _PROGRAMS_PER_PROCESSOR // programs, most))

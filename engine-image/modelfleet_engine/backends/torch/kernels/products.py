@@ -1,4 +1,4 @@
-"""Products with 4-bit, 8-bit and FP8 weights, which are expanded in registers.
+"""Multiplies by 4-bit, 8-bit and FP8 weights, which are dequantised in registers.
 
 The weights are the left operand. That is the one that Hopper takes from registers, and it lets a small
 batch be the product's narrow side.
@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def _of_groups(table, rows, row_count, start, GROUP: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    """Each weight's entry in a (groups, rows) table, for `WIDTH` columns from `start`."""
+    """Returns each weight's entry in a (groups, rows) table, for `WIDTH` columns from `start`."""
     if GROUP >= WIDTH:
         entries = tl.load(table + start // GROUP * row_count + rows).to(tl.float32)[:, None]
     else:
@@ -35,7 +35,7 @@ def _weights(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """In float32. At 4 bits, `PIECE` is 0 for each byte's low half and 1 for its high one."""
+    """Dequantises codes to float32. At 4 bits, `PIECE` is 0 for each byte's low half and 1 for its high."""
     scale = _of_groups(scales, rows, row_count, start, GROUP, ROWS, WIDTH)
     if KIND == "fp8":
         weights = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32) * scale
@@ -73,7 +73,10 @@ def multiply(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """`output` is (splits, tokens, rows). Each split sums over `split_columns`, which are whole blocks."""
+    """Multiplies the inputs by quantised weights, into `output` of shape (splits, tokens, rows).
+
+    Each split sums over `split_columns`, which are whole blocks.
+    """
     PIECES: tl.constexpr = 2 if KIND == "int4" else 1
     WIDTH: tl.constexpr = BLOCK // PIECES
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
@@ -123,7 +126,7 @@ def expand(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Writes the weights out, for a step so large that the vendor's product pays for the copy."""
+    """Writes out the dequantised weights, for a step so large that cuBLAS's speed pays for the copy."""
     PIECES: tl.constexpr = 2 if KIND == "int4" else 1
     WIDTH: tl.constexpr = BLOCK // PIECES
     block = tl.program_id(0)

@@ -1,4 +1,4 @@
-"""Kernels that work on one token at a time: norms, rotation, the KV write and the activation."""
+"""Holds the kernels that work on one token at a time: norms, rotation, the KV write and the activation."""
 
 import triton
 import triton.language as tl
@@ -78,7 +78,10 @@ def rotate_and_store(
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ):
-    """One program has one token's KV head, and the `GROUP` query heads that share it."""
+    """Rotates queries and keys, and writes keys and values to the cache.
+
+    One program handles one token's KV head, and the `GROUP` query heads that share it.
+    """
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     columns = tl.arange(0, HALF_BLOCK)[None, :]
