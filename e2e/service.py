@@ -93,15 +93,15 @@ class Service:
         return [event["message"] for event in self.events() if event["reason"] == reason]
 
     def gauge(self, pod: str, name: str) -> float:
-        families = text_string_to_metric_families(self.kubectl("get", "--raw", self._on_pod(pod, "metrics")))
+        families = text_string_to_metric_families(self._client.api.call("GET", self._on_pod(pod, "metrics")))
         (value,) = (sample.value for family in families for sample in family.samples if sample.name == name)
         return float(value)
 
     def is_healthy(self, pod: str) -> bool:
-        return self._client.succeeds("get", "--raw", self._on_pod(pod, "health"))
+        return self._client.answers(self._on_pod(pod, "health"))
 
     def wait_for(self, what: str, probe: Callable[[], T | None]) -> T:
-        return wait_for(f"{self.name}: {what}", probe, PATIENCE_SECONDS, interval_seconds=0.7)
+        return wait_for(f"{self.name}: {what}", probe, PATIENCE_SECONDS, interval_seconds=0.2)
 
     def wait_until_it_answers(self) -> Self:
         def is_ready() -> bool:

@@ -52,7 +52,7 @@ def control_plane(directory: Path, controllers: Sequence[str] = ()) -> Iterator[
             for name, process in processes.items():
                 if process.poll() is not None:
                     raise ClusterError(f"{name} stopped:\n{last_lines(directory / f'{name}.log')}")
-            return client.answers() and client.succeeds("get", "namespace/default")
+            return client.answers() and client.answers("/api/v1/namespaces/default")
 
         @contextmanager
         def api_server_down() -> Iterator[None]:
@@ -107,6 +107,9 @@ def controller_manager_command(credentials: Path, kubeconfig: Path) -> Command:
         f"--kubeconfig={kubeconfig}",
         "--leader-elect=false",
         "--secure-port=0",
+        # At the default of 20 a second, a test waits while the one before it is cleaned up.
+        "--kube-api-qps=500",
+        "--kube-api-burst=500",
         f"--root-ca-file={credentials / 'ca.crt'}",
         f"--service-account-private-key-file={credentials / 'accounts.key'}",
         # The default is a folder under /usr, which it would create.

@@ -115,7 +115,7 @@ def run_aloud(command: Command, *, show: str = "", env: Mapping[str, str] | None
 
 
 def wait_for(
-    what: str, probe: Callable[[], T | None], timeout_seconds: float = 120, interval_seconds: float = 0.25
+    what: str, probe: Callable[[], T | None], timeout_seconds: float = 120, interval_seconds: float = 0.1
 ) -> T:
     """Return the probe's first truthy value."""
     deadline = time.monotonic() + timeout_seconds

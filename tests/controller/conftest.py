@@ -41,6 +41,6 @@ def namespace(cluster, operator):
     yield namespace
     log = operator.log.read_text()[start:]
     print(log)
-    namespace.kubectl("delete", "mfs", "--all")
+    cluster.api.call("DELETE", cluster.api.resource("mfs").path(namespace.name))
     assert "Traceback" not in log
     assert "is forbidden: User" not in log

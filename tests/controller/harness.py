@@ -4,13 +4,13 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import yaml
 
-from e2e.cluster.host import wait_for
+from e2e.cluster.host import ClusterError, wait_for
 from modelfleet.api.names import label_value
 from modelfleet.model.config import facts_from_config
 from modelfleet.model.report import Report
@@ -18,6 +18,7 @@ from tests.models import SMOLLM
 
 MODELFLEET = Path(sys.executable).with_name("modelfleet")
 COMMIT = "a" * 40
+POLL_SECONDS = 0.05
 ON_CPU = {"model": "test/smollm", "hardware": {"cpu": {"cores": 1}}}
 
 
@@ -83,7 +84,7 @@ class Namespace:
     def __init__(self, cluster, name):
         self.cluster, self.name = cluster, name
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-        cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+        self._apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
 
     def kubectl(self, *args, **options):
         return self.cluster.kubectl("--namespace", self.name, *args, **options)
@@ -96,7 +97,7 @@ class Namespace:
 
     def apply(self, spec, name="chat"):
         meta = {"name": name, "namespace": self.name}
-        self.cluster.apply(
+        self._apply(
             {
                 "apiVersion": "modelfleet.dev/v1alpha1",
                 "kind": "InferenceService",
@@ -106,7 +107,19 @@ class Namespace:
         )
 
     def patch(self, target, patch, *options):
-        self.kubectl("patch", target, "--type=merge", "-p", json.dumps(patch), *options)
+        """Merge a patch into `kind/name`. The only option is `--subresource=NAME`."""
+        path = "/".join(
+            [self._path(*target.split("/")), *(o.removeprefix("--subresource=") for o in options)]
+        )
+        self.cluster.api.call("PATCH", path, patch, "application/merge-patch+json")
+
+    def _apply(self, manifest):
+        path = self._path(manifest["kind"].lower(), manifest["metadata"]["name"])
+        options = {"fieldManager": "tests", "force": "true", "fieldValidation": "Strict"}
+        self.cluster.api.call("PATCH", path, manifest, "application/apply-patch+yaml", **options)
+
+    def _path(self, kind, name=""):
+        return self.cluster.api.resource(kind).path(self.name, name)
 
     def status_when(self, holds, name="chat"):
         last = {}
@@ -118,7 +131,7 @@ class Namespace:
             return is_current and holds(resource["status"]) and resource["status"]
 
         try:
-            return wait_for("a status", probe, 90, 0.1)
+            return wait_for("a status", probe, 90, POLL_SECONDS)
         except Exception as error:
             raise AssertionError(f"{error}; the last was:\n{yaml.safe_dump(last)}") from None
 
@@ -128,6 +141,12 @@ class Namespace:
     def replicas(self):
         """Of each Deployment, by name."""
         return {item["metadata"]["name"]: item["spec"]["replicas"] for item in self.items("deployments")}
+
+    def until_replicas(self, expected):
+        """Wait for `replicas()` to be this. A revision is retired just after the status that announces it."""
+        with suppress(ClusterError):
+            wait_for("the replicas", lambda: self.replicas() == expected, 90, POLL_SECONDS)
+        assert (found := self.replicas()) == expected, found
 
     def new_pod(self, component="engine", name="chat", revision=None):
         """A pod that the stand-in kubelet has not yet touched."""
@@ -139,7 +158,7 @@ class Namespace:
                 pod for pod in self.items("pods", "-l", selector) if "containerStatuses" not in pod["status"]
             ]
 
-        return wait_for(f"a new {component} pod", untouched, 90, 0.1)[0]
+        return wait_for(f"a new {component} pod", untouched, 90, POLL_SECONDS)[0]
 
     def set_container(self, pod, status, **container):
         spec = pod["spec"]["containers"][0]

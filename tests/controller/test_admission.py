@@ -1,7 +1,9 @@
 import json
+import re
 
 import pytest
 
+from e2e.cluster.host import ClusterError
 from tests.api.cases import ACCEPTED, MODEL, REFUSED
 
 
@@ -12,27 +14,24 @@ def dry_run(cluster, spec):
         "metadata": {"name": "chat"},
         "spec": spec,
     }
-    return cluster.kubectl(
-        "apply", "--dry-run=server", "-o=json", "-f-", stdin=json.dumps(manifest), check=False
-    )
+    path = cluster.api.resource("mfs").path("default")
+    # kubectl asks for strict validation too.
+    return json.loads(cluster.api.call("POST", path, manifest, dryRun="All", fieldValidation="Strict"))
 
 
 @pytest.mark.parametrize("spec", ACCEPTED)
 def test_the_api_server_takes_a_sound_spec(cluster, spec):
-    result = dry_run(cluster, spec)
-    assert result.returncode == 0, result.stderr
+    assert dry_run(cluster, spec)["metadata"]["uid"]
 
 
 @pytest.mark.parametrize(("spec", "words"), [*REFUSED, (MODEL | {"runtime": "vlm"}, "vllm")])
 def test_the_api_server_refuses_a_faulty_spec_by_name(cluster, spec, words):
-    result = dry_run(cluster, spec)
-    assert result.returncode != 0
-    assert words in result.stderr
+    with pytest.raises(ClusterError, match=re.escape(words)):
+        dry_run(cluster, spec)
 
 
 def test_the_api_server_adds_nothing_to_a_spec(cluster):
-    stored = json.loads(dry_run(cluster, MODEL).stdout)
-    assert stored["spec"] == MODEL
+    assert dry_run(cluster, MODEL)["spec"] == MODEL
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,13 @@ def test_rolling_updates_go_one_at_a_time_and_stop_at_a_bad_image(namespace, ope
         namespace.state("RolledBack", "a")
         status = namespace.status_when(lambda s: condition(s, "UpToDate")["status"] == "False", "b")
         assert "one at a time" in condition(status, "UpToDate")["message"]
-        assert namespace.replicas() == {first: 1, second: 1}
+        namespace.until_replicas({first: 1, second: 1})
 
         operator.stop()
         operator.start(engineUpdates="rolling", image={"registry": "registry.test", "tag": "good"})
         for name in ("a", "b"):
             namespace.new_pod(name=name)
-            assert len(namespace.replicas()) == 3
+            wait_for("one update alone", lambda: len(namespace.replicas()) == 3)
             assert namespace.start_pod(name)["spec"]["containers"][0]["image"].endswith(":good")
         wait_for("both to be updated", lambda: not {first, second} & namespace.replicas().keys())
     assert not namespace.items("jobs")

@@ -38,7 +38,8 @@ def test_a_revision_takes_traffic_only_once_it_has_passed(namespace):
 
     assert "--candidate=http://127.0.0.77:8000/v1" in arguments
     namespace.state("Ready")
-    assert (namespace.replicas(), selected(namespace), namespace.items("jobs")) == ({new: 1}, None, [])
+    namespace.until_replicas({new: 1})
+    wait_for("the trial to be cleared", lambda: (selected(namespace), namespace.items("jobs")) == (None, []))
     wait_for("the Event", lambda: "scored 0.750" in namespace.kubectl("get", "events").stdout)
 
 
@@ -49,8 +50,8 @@ def test_a_revision_that_scores_too_low_is_undone_without_ever_being_selected(na
 
     assert "scored 0.740 and the old 0.800" in condition(namespace.state("RolledBack"), "Stalled")["message"]
     wait_for("the Service to be freed", lambda: selected(namespace) is None)
-    assert namespace.replicas() == {old: 1}
-    assert not namespace.items("pods", "-l", f"modelfleet.dev/revision={new}")
+    namespace.until_replicas({old: 1})
+    wait_for("its pod to go", lambda: not namespace.items("pods", "-l", f"modelfleet.dev/revision={new}"))
 
 
 def test_a_gate_that_cannot_score_lets_nothing_through_and_a_superseded_trial_is_no_fallback(namespace):

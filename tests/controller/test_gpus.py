@@ -73,11 +73,12 @@ def test_a_revision_that_finds_no_node_tries_each_allowed_card_once_and_is_undon
     namespace.apply(ON_GPU | {"hardware": {"gpus": ["H100", "L40S"]}})
     for card in ("H100", "L40S"):
         namespace.status_when(lambda s, card=card: (s["state"], s["plan"]["gpu"]) == ("RollingOut", card))
+        wait_for("the last card's revision to go", lambda: len(namespace.replicas()) == 2)
         (new,) = namespace.replicas().keys() - {old}
         namespace.refuse(namespace.new_pod(revision=new), minutes=11)
 
     assert "No node takes" in condition(namespace.state("RolledBack"), "Stalled")["message"]
-    assert namespace.replicas() == {old: 1}
+    namespace.until_replicas({old: 1})
 
 
 def test_a_lost_node_moves_no_plan_and_its_replica_is_replaced(namespace, add_node, cluster):

@@ -14,7 +14,7 @@ def test_an_edit_surges_then_retires_the_old_revision_without_reading_the_model_
 
     new = revision_of(namespace.start_pod())
     assert namespace.state("Ready")["plan"]["maxModelLen"] == 512
-    assert namespace.replicas() == {new: 1}
+    namespace.until_replicas({new: 1})
     stored = {item["metadata"]["name"]: item["revision"] for item in namespace.items("controllerrevisions")}
     assert stored == {old: 1, new: 2}
 
@@ -45,7 +45,7 @@ def test_reverting_an_edit_returns_to_the_pods_that_still_serve(namespace):
     namespace.state("RollingOut")
     namespace.apply(ON_CPU)
     namespace.state("Ready")
-    assert namespace.replicas() == {old: 1}
+    namespace.until_replicas({old: 1})
 
 
 def test_a_spec_that_cannot_be_planned_leaves_the_old_revision_serving_and_scaling(namespace):

@@ -40,7 +40,7 @@ def test_a_bad_revision_is_undone_with_no_second_edit(namespace, minutes, contai
     assert words in message
     assert not any(secret in message for secret in ("pass@", "Signature", "hf_Abc", "xyz"))
     assert (condition(status, "Ready")["status"], status["plan"]["maxModelLen"] != 512) == ("True", True)
-    assert namespace.replicas() == {old: 1}
+    namespace.until_replicas({old: 1})
 
 
 def test_a_bad_edit_made_at_zero_replicas_is_undone_when_the_service_starts(namespace):
@@ -50,7 +50,7 @@ def test_a_bad_edit_made_at_zero_replicas_is_undone_when_the_service_starts(name
     namespace.apply(EDITED | {"replicas": 1})
     namespace.set_container(namespace.new_pod(), {}, **crashed())
     namespace.state("RolledBack")
-    assert namespace.replicas() == {old: 1}
+    namespace.until_replicas({old: 1})
 
     namespace.apply(ON_CPU)
     namespace.state("Starting")

@@ -109,11 +109,19 @@ def test_each_service_keeps_its_state_and_its_plan(upgrade):
     assert "the weights are damaged" in condition(upgrade.statuses["rolled-back"], "Stalled")["message"]
 
 
+def only_deployment(namespace, service):
+    def names():
+        return [name for name in namespace.replicas() if name.startswith(service)]
+
+    wait_for("the other revision to retire", lambda: len(names()) == 1)
+    return names()[0]
+
+
 def test_a_rollout_that_the_release_began_ends(upgrade):
     namespace = upgrade.namespace
     new = revision_of(namespace.start_pod("rolling"))
     assert namespace.state("Ready", "rolling")["plan"]["maxModelLen"] == 512
-    assert [name for name in namespace.replicas() if name.startswith("rolling")] == [new]
+    assert only_deployment(namespace, "rolling") == new
 
 
 def test_a_service_at_zero_wakes_on_its_stored_revision(upgrade):
@@ -126,5 +134,4 @@ def test_a_bad_edit_is_undone_to_the_revision_that_the_release_stored(upgrade):
     namespace.apply(EDITED, "settled")
     namespace.set_container(namespace.new_pod(name="settled"), {}, **CRASHED)
     namespace.state("RolledBack", "settled")
-    (serving,) = (name for name in namespace.replicas() if name.startswith("settled"))
-    assert serving in upgrade.before["deployments"]
+    assert only_deployment(namespace, "settled") in upgrade.before["deployments"]
