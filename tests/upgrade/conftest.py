@@ -17,8 +17,8 @@ RELEASE = "b585a1df158c9c28b2167659a6932498fc4f1c29"
 
 WRITE_REPORT = f"""
 import json, sys
-from modelfleet.model.report import Report
-from modelfleet.model.config import facts_from_config
+from modelfleet.inspection.report import Report
+from modelfleet.sizing.config import facts_from_config
 facts = facts_from_config(json.loads(sys.argv[1]))
 print(Report(facts=facts.model_copy(update={{"commit": "{COMMIT}"}})).to_text())
 """
