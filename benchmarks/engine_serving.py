@@ -1,6 +1,6 @@
 """Measures what the prefix cache and speculation gain over HTTP, against the same engine without them.
 
-Writes its table into docs/engine.md, and fails if a gain is under its target.
+Writes its table into docs/contributing/engine-speed.md, and fails if a gain is under its target.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from pathlib import Path
 from tests.engine.servers import serving
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-PAGE = Path(__file__).parents[1] / "docs/engine.md"
+PAGE = Path(__file__).parents[1] / "docs/contributing/engine-speed.md"
 HEADER = "| Feature and load | Model | Without | With | Gain |"
 ROUNDS = 3
 PREFIX_TOKENS = 1000

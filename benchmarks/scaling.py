@@ -1,4 +1,4 @@
-"""Simulates every autoscaler in every scenario, and writes the table in docs/scaling.md.
+"""Simulates every autoscaler in every scenario, and writes the table in docs/contributing/scaling.md.
 
 python -m benchmarks.scaling FOLDER_OF_TRACES
 """
@@ -27,7 +27,7 @@ from modelfleet.runtimes.registry import RUNTIMES
 from modelfleet.sizing.planner import size_service
 from tests.models import LLAMA_8B
 
-PAGE = Path(__file__).parents[1] / "docs/scaling.md"
+PAGE = Path(__file__).parents[1] / "docs/contributing/scaling.md"
 FILES = {
     "conversation": "AzureLLMInferenceTrace_conv.csv",
     "code": "AzureLLMInferenceTrace_code.csv",
@@ -180,7 +180,7 @@ def write_table(results: list[tuple[list[str], float]]) -> None:
 def find_traces(folder: Path) -> dict[str, Path]:
     found = {name: path for name, file in FILES.items() if (path := next(folder.rglob(file), None))}
     if missing := [file for name, file in FILES.items() if name not in found]:
-        sys.exit(f"{folder} lacks {', '.join(missing)}. docs/simulate.md says where they are published.")
+        sys.exit(f"{folder} lacks {', '.join(missing)}. docs/tasks/simulate.md gives their sources.")
     return found
 
 

@@ -1,6 +1,7 @@
 """Compares the bundled engine's peak memory at full load with the pod's planned limit. It needs Linux.
 
-Writes its table into docs/sizing.md, and fails if a peak is over its limit or more than 20% under it.
+Writes its table into docs/contributing/sizing.md.
+It fails if a peak is over its limit, or more than 20% under it.
 """
 
 import random
@@ -13,7 +14,7 @@ from e2e.cluster.host import peak_resident_bytes
 from tests.sizing.planned_engine import kv_cache_tokens, planned_engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGE = Path(__file__).parents[1] / "docs/sizing.md"
+PAGE = Path(__file__).parents[1] / "docs/contributing/sizing.md"
 HEADER = "| Spec | KV tokens planned | KV tokens got | Limit, MiB | Peak, MiB | Peak / limit |"
 OUTPUT_TOKENS = 32
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -187,6 +187,7 @@ status:
       gpusPerReplica: 1
       maxNumSeqs: 142
       kvCacheTokens: 178848
+      maxModelLen: 4864
       replicas: 3
       readyReplicas: 2
 ---

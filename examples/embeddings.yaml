@@ -1,4 +1,4 @@
-# An embedding model, at /v1/embeddings. It has no KV cache, and is scaled on its queue.
+# Serves an embedding model at /v1/embeddings. It needs no KV cache, and scales on its queue.
 apiVersion: modelfleet.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -1,4 +1,5 @@
-# A 70B model on two cards, downloaded once to a ReadWriteMany claim named `models` (80Gi or more).
+# Serves a 70B model on two cards. It needs a ReadWriteMany claim named `models`, of 80Gi or more,
+# to which the weights are downloaded once.
 apiVersion: modelfleet.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -1,4 +1,4 @@
-# A GGUF file from the hub on llama.cpp. The text after the colon picks the file.
+# Serves a GGUF model with llama.cpp. The text after the colon picks the file.
 apiVersion: modelfleet.dev/v1alpha1
 kind: InferenceService
 metadata:

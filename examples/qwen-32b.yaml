@@ -1,4 +1,5 @@
-# A 32B model sized from its traffic. `modelfleet plan examples/qwen-32b.yaml` shows what it needs.
+# Serves a 32B model that is sized from its traffic.
+# Run `modelfleet plan examples/qwen-32b.yaml` to see which GPUs it needs.
 apiVersion: modelfleet.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -1,4 +1,4 @@
-# A small model on the CPU, so it runs on any cluster. `make demo` applies this file.
+# Serves a small model on the CPU, so it runs on any cluster. `make demo` applies this file.
 apiVersion: modelfleet.dev/v1alpha1
 kind: InferenceService
 metadata:

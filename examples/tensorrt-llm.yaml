@@ -1,4 +1,4 @@
-# Qwen3 on TensorRT-LLM. Its tool-call and reasoning parsers are chosen from the model.
+# Serves Qwen3 with TensorRT-LLM. The operator picks the tool-call and reasoning parsers that match the model.
 apiVersion: modelfleet.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -1,4 +1,5 @@
-# A gated model on vLLM. First: kubectl create secret generic hf --from-literal=token=hf_...
+# Serves a gated model with vLLM. First put your Hugging Face token in a Secret:
+#   kubectl create secret generic hf --from-literal=token=hf_...
 apiVersion: modelfleet.dev/v1alpha1
 kind: InferenceService
 metadata:

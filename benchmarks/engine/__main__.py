@@ -1,4 +1,4 @@
-"""Runs the bundled engine and llama.cpp in turn, and rewrites the tables in docs/engine-speed.md.
+"""Runs our engine and llama.cpp in turn, and rewrites the tables of docs/contributing/engine-speed.md.
 
 With --models, --concurrency or --rounds it runs only part of the benchmark, and only prints the tables.
 """

@@ -1,4 +1,4 @@
-"""Turns measurements into the Markdown of docs/engine-speed.md."""
+"""Turns measurements into the Markdown of docs/contributing/engine-speed.md."""
 
 import re
 import statistics
@@ -11,7 +11,7 @@ from benchmarks.engine.limits import Limits
 from benchmarks.engine.serving import SEQUENCES, Run
 from modelfleet_engine.spec import footprint
 
-DOCUMENT = Path(__file__).parents[2] / "docs" / "engine-speed.md"
+DOCUMENT = Path(__file__).parents[2] / "docs/contributing/engine-speed.md"
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Measures the gateway's figures for docs/gateway.md."""
+"""Measures the gateway's figures for docs/contributing/gateway.md."""

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/gateway.md: all of them, or those that are named."""
+"""Prints the tables of docs/contributing/gateway.md: all of them, or those that are named."""
 
 import asyncio
 import resource

@@ -1,4 +1,5 @@
-# Each key names an InferenceService, and its value is the spec. `metadata` may add labels and annotations.
+# The models to serve. Each key is the name of an InferenceService, and its value is that service's spec.
+# An extra key, `metadata`, adds labels and annotations.
 #
 # models:
 #   chat:
@@ -8,5 +9,5 @@
 #       annotations: {modelfleet.dev/refresh: "1"}
 models: {}
 
-# Fields for every model. A model's own field wins, and a list is replaced whole.
+# Spec fields that apply to every model. A model's own field overrides them, and a list is replaced as a whole.
 defaults: {}

@@ -1,28 +1,28 @@
 image:
-  # Where `make images push REGISTRY=...` put modelfleet-operator, -engine and -engine-cuda.
+  # The registry to which `make images push REGISTRY=...` pushed modelfleet's images.
   registry: localhost
-  # Default: the chart's appVersion.
+  # Their tag. Defaults to the chart's appVersion.
   tag: ""
 
-# For the operator's own pod. Services name theirs in spec.pod.imagePullSecrets.
+# Pull secrets for the operator and the gateway. Each service names its own in spec.pod.imagePullSecrets.
 imagePullSecrets: []
 
-# The runtime of a service that names none: one of those under `runtimes` below.
+# The runtime for a service that names none. It must be one of those under `runtimes` below.
 # The bundled engine's GPU path has not yet passed `make gpu-check` on a real card. Until it has on
 # yours, `defaultRuntime: vllm` is the safer choice for GPUs.
 defaultRuntime: bundled
 
-# When the chart names a newer engine image: `manual` waits for each service's refresh annotation, and
-# `rolling` updates one service at a time.
+# How running services get a newer engine image. With `manual`, each waits until you refresh it.
+# With `rolling`, the operator updates them one at a time.
 engineUpdates: manual
 
-# The only namespaces to serve, and to have rights in. Default: all.
+# The namespaces to serve. modelfleet gets permissions only in these. An empty list means all of them.
 namespaces: []
 
 networkPolicy:
-  # Admit to each engine only the gateway, the operator, its quality gate's Job and the peers below.
+  # Lets only the gateway, the operator, the quality gate's Job and the peers below reach an engine.
   enabled: false
-  # NetworkPolicy peers that select Prometheus's pods.
+  # The NetworkPolicy peers that select Prometheus's pods.
   prometheus: []
 
 # Each runtime's image, and its cpuImage for services with hardware.cpu. An empty cpuImage means `image`.
@@ -45,9 +45,10 @@ runtimes:
   tensorrt-llm:
     image: nvcr.io/nvidia/tensorrt-llm/release:1.4.0rc4
 
-# docs/sizing.md explains these. `modelfleet plan --values` reads them too.
+# What the planner should know about your GPUs. `modelfleet plan --values` reads these too.
+# See docs/tasks/size-a-service.md.
 gpus:
-  # Of one GPU for an hour, in any one currency. Without prices, the fewest GPUs win.
+  # The price of one GPU for an hour, in any one currency. Without prices, the planner uses the fewest GPUs.
   prices: {}
   #   L40S: 1.8
   #   H100: 6.9
@@ -59,7 +60,7 @@ gpus:
   #     teraflops: 155
   #     computeCapability: 8.6
   #     products: [NVIDIA-RTX-A6000]
-  # Node pools that an autoscaler starts on demand. One that is scaled to zero has no node to read.
+  # Node pools that an autoscaler starts on demand. The planner counts them even while they have no nodes.
   pools: []
   #   - gpu: H100
   #     nodeLabels: {cloud.google.com/gke-nodepool: h100}
@@ -70,43 +71,46 @@ gpus:
 hub:
   # A mirror of huggingface.co, for the pods that read and download models.
   endpoint: ""
-  # For those pods, such as http://proxy.example:3128. It shows in their specs, so it should hold no password.
+  # An HTTP proxy for those pods, such as http://proxy.example:3128.
+  # It is visible in their specs, so do not put a password in it.
   proxy: ""
-  # Hosts to reach without the proxy, separated by commas. The cluster's own always are.
+  # Hosts to reach without the proxy, separated by commas. The cluster's own hosts always bypass it.
   noProxy: ""
-  # The PEM certificates of a private CA, trusted beside the public ones: --set-file hub.caBundle=ca.pem
+  # The PEM certificates of a private CA, to trust as well as the public ones.
+  # Set it with --set-file hub.caBundle=ca.pem.
   caBundle: ""
 
 prometheus:
   # Read the engines' load from this Prometheus, such as http://prometheus-operated.monitoring:9090.
-  # Default: the operator scrapes the pods itself, which is quicker.
+  # By default the operator scrapes the pods itself, which lets it react sooner.
   url: ""
 
-# docs/monitoring.md explains these.
+# See docs/tasks/monitor.md for the setup, and docs/monitoring.md for the alerts.
 monitoring:
-  # For the engines, the gateway and the operator. They need the Prometheus Operator's CRDs.
+  # Creates PodMonitors for the engines, the gateway and the operator. They need the Prometheus Operator's CRDs.
   podMonitors:
     enabled: false
     interval: 15s
-    # What your Prometheus selects by, such as {release: kube-prometheus-stack}.
+    # The labels by which your Prometheus selects them, such as {release: kube-prometheus-stack}.
     labels: {}
-  # A PrometheusRule, likewise.
+  # Creates a PrometheusRule with the alerts. It needs the same CRDs and labels.
   alerts:
     enabled: false
     labels: {}
-    # Names of alerts to leave out.
+    # The names of alerts to leave out.
     disabled: []
-  # A ConfigMap, for the sidecar of Grafana's chart.
+  # Creates a ConfigMap with the dashboard, which the sidecar of Grafana's chart loads.
   dashboard:
     enabled: true
     labels: {grafana_dashboard: "1"}
 
 crd:
-  # The CRD is a template, so that `helm upgrade` updates it. `helm uninstall` leaves it.
+  # Installs the CRD, and updates it at each `helm upgrade`. `helm uninstall` leaves it in place.
+  # Turn this off to apply crds/ yourself.
   install: true
 
 operator:
-  # One acts, and the others wait for its Lease.
+  # One pod is the leader. The others stand by until its Lease expires.
   replicas: 2
   resources:
     requests: {cpu: 50m, memory: 192Mi}
@@ -118,26 +122,29 @@ operator:
 
 gateway:
   replicas: 2
-  # The address in status.url. Default: the Ingress's or the HTTPRoute's host, or else the Service.
+  # The address to show in each service's status.url.
+  # Defaults to the host of the Ingress or the HTTPRoute, or else to the gateway's Service.
   url: ""
-  # A Secret of API keys in the release's namespace. With none, whoever reaches the gateway may call any model.
+  # The name of a Secret of API keys in the release's namespace. See docs/tasks/expose-the-gateway.md.
+  # Without one, anyone who can reach the gateway may call any model.
   keysSecret: ""
   queue:
-    # Requests that each gateway pod holds for one service.
+    # The most requests that each gateway pod holds for one service.
     size: 1024
-    # The wait for room while every replica is full.
+    # The longest that a request waits while every replica is full.
     timeout: 60s
-    # The wait for a first ready replica. It must outlast a cold start.
+    # The longest that a request waits for a first ready replica. Make it longer than your slowest cold start.
     wakeTimeout: 10m
-  # How long an answer may stand still. One that is not streamed stands still until it is complete.
+  # The longest wait for the engine's next byte. Without streaming, this limits the whole response.
   silenceTimeout: 10m
+  # The largest request body.
   maxBodySize: 16Mi
-  # How long a stopping pod goes on with the requests that it has.
+  # How long a stopping gateway pod keeps serving the requests that it has.
   drainSeconds: 600
   service:
     type: ClusterIP
     port: 80
-    # For the types NodePort and LoadBalancer. Default: any free one.
+    # The node port, for the types NodePort and LoadBalancer. Defaults to any free one.
     nodePort: null
     annotations: {}
   ingress:

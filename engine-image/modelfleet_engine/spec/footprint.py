@@ -21,7 +21,7 @@ _MIB = 1 << 20
 _FLOAT_BYTES = 4
 _KV_ELEMENT_BYTES = {"float32": 4, "float16": 2, "int8": 1, "fp8": 1}
 
-# These are fitted to peak RSS under full load. docs/sizing.md has the measurements.
+# These are fitted to peak RSS under full load. docs/contributing/sizing.md has the measurements.
 _PROCESS_BYTES = 110 * _MIB
 _BYTES_PER_VOCABULARY_ENTRY = 1000
 _BYTES_PER_SEQUENCE = 128 * 1024
