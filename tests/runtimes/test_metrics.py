@@ -5,12 +5,12 @@ from modelfleet.runtimes.registry import RUNTIMES
 from modelfleet.scaling.capacity import ReplicaCapacity
 from modelfleet.scaling.history import LoadHistory
 from modelfleet.scaling.load import GatewayLoad, PodLoad, Sample
-from modelfleet.telemetry.gauges import PodMetrics, read_load
+from modelfleet.telemetry.gauges import PodMetrics
 from tests.runtimes.rendering import shared_text
 
 
 def load_of(runtime, text):
-    return read_load(text, RUNTIMES[runtime].metrics)
+    return PodMetrics.parse(text, RUNTIMES[runtime].metrics).load()
 
 
 def scaled(load, gateway=None):

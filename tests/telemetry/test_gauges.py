@@ -3,13 +3,17 @@ import pytest
 from modelfleet.runtimes.base import MetricNames
 from modelfleet.runtimes.vllm_dialect import METRICS
 from modelfleet.scaling.load import PodLoad, TokenRates
-from modelfleet.telemetry.gauges import PodMetrics, TokenCounts, counter_names, read_load
+from modelfleet.telemetry.gauges import PodMetrics, TokenCounts, counter_names
 from tests.outside_data import DATA
 
 QUEUE = 'vllm:num_requests_waiting{engine="0"} 3.0\nvllm:num_requests_waiting_by_reason{reason="x"} 3.0\n'
 NEW, OLD = "vllm:kv_cache_usage_perc 0.5\n", "vllm:gpu_cache_usage_perc 0.5\n"
 IMPOSSIBLE = ["9" * 400, "1e19", "-1", "NaN", "+Inf", "-Inf", "many", ""]
 REAL = DATA / "metrics/vllm-0.32.txt"
+
+
+def read_load(page, names):
+    return PodMetrics.parse(page, names).load()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`modelfleet bench`."""
+"""The `bench` command."""
 
 import json
 import sys
@@ -10,8 +10,7 @@ import typer
 
 from modelfleet.cli import load_options as load
 from modelfleet.cli import terminal
-from modelfleet.cli.plan import PlanFormat
-from modelfleet.cli.terminal import ApiKeyOption, ModelOption, OutputOption
+from modelfleet.cli.options import URL_HELP, ApiKeyOption, ModelOption, OutputFormat, OutputOption
 from modelfleet.measure.errors import MeasureError
 
 if TYPE_CHECKING:
@@ -27,50 +26,81 @@ class BenchRoute(StrEnum):
 
 
 def bench(
-    url: Annotated[str | None, typer.Option(envvar="OPENAI_BASE_URL", help="Ending in /v1.")] = None,
+    url: Annotated[str | None, typer.Option(envvar="OPENAI_BASE_URL", help=URL_HELP)] = None,
     model: ModelOption = None,
     api_key: ApiKeyOption = None,
     concurrency: load.ConcurrencyOption = None,
     rate: load.RateOption = None,
-    trace: Annotated[Path | None, typer.Option(help="Replay a trace's arrivals and lengths.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Replay the arrival times and token counts of this trace.")
+    ] = None,
     rate_scale: Annotated[
         float | None,
-        typer.Option(parser=load.above_zero, metavar="X", help="X times its requests, in the same time."),
+        typer.Option(
+            parser=load.above_zero,
+            metavar="X",
+            help="Multiply the trace's requests by X, over the same time.",
+        ),
     ] = None,
-    requests: Annotated[int | None, typer.Option(min=1, max=1_000_000, help="How many to time.")] = None,
-    duration: Annotated[float | None, load.time_option("Send for this long, such as 60s.")] = None,
+    requests: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=1_000_000,
+            help="Time this many requests. Default: 4 x --concurrency (at least 16), or 100 with --rate.",
+        ),
+    ] = None,
+    duration: Annotated[float | None, load.time_option("Send requests for this long, such as 60s.")] = None,
     prompt_tokens: load.PromptTokensOption = None,
     output_tokens: load.OutputTokensOption = None,
     prompts: load.PromptsOption = None,
     prefix_tokens: load.PrefixTokensOption = 0,
     prefixes: load.PrefixesOption = 1,
-    warmup: Annotated[int, typer.Option(min=0, max=1_000_000, help="Requests sent first, untimed.")] = 2,
+    warmup: Annotated[
+        int, typer.Option(min=0, max=1_000_000, help="Send this many untimed requests first.")
+    ] = 2,
     slo_ttft: load.TtftOption = None,
     slo_tpot: load.TpotOption = None,
     timeout: load.TimeoutOption = None,
-    api: Annotated[BenchRoute, typer.Option(help="The route to drive.")] = BenchRoute.chat,
-    extra_body: Annotated[str, typer.Option(metavar="JSON", help="More fields for each request.")] = "{}",
-    seed: Annotated[int, typer.Option(help="For lengths and arrivals.")] = 0,
+    api: Annotated[
+        BenchRoute, typer.Option(help="Send to /chat/completions or to /completions.")
+    ] = BenchRoute.chat,
+    extra_body: Annotated[
+        str, typer.Option(metavar="JSON", help="Add this JSON object's fields to each request.")
+    ] = "{}",
+    seed: Annotated[int, typer.Option(help="The seed for random lengths and arrival times.")] = 0,
     service: Annotated[
         str | None,
         typer.Option(
-            metavar="[NAMESPACE/]NAME", help="Whose SLO and metrics to read. Default: the gateway's."
+            metavar="[NAMESPACE/]NAME",
+            help="Read the SLO and the engines' metrics from this InferenceService. "
+            "Default: the one behind the URL, if that is modelfleet's gateway.",
         ),
     ] = None,
     metrics_url: Annotated[
-        list[str] | None, typer.Option(help="Each engine's metrics. Default: /metrics beside /v1.")
+        list[str] | None,
+        typer.Option(
+            help="Read an engine's metrics from this URL; repeat it for each. Default: /metrics beside /v1."
+        ),
     ] = None,
     setup: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the record, such as hardware=H100.")
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="State a fact for the record, such as hardware=H100. It can be repeated.",
+        ),
     ] = None,
-    save: Annotated[Path | None, typer.Option(help="Write the JSON record here.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Write the run's JSON record to this file.")] = None,
     compare: Annotated[
         tuple[Path, Path] | None,
-        typer.Option(metavar="BEFORE AFTER", help="Compare two records; send nothing."),
+        typer.Option(metavar="BEFORE AFTER", help="Compare two saved records, and send no requests."),
     ] = None,
-    output: OutputOption = PlanFormat.text,
+    output: OutputOption = OutputFormat.text,
 ) -> None:
-    """Measure an OpenAI endpoint's latency and throughput, and name what holds it back."""
+    """Measure an OpenAI endpoint's latency and throughput, and name what holds it back.
+
+    By default it sends one request at a time, with 128 tokens in and 128 out.
+    """
     from modelfleet.cli.bench_report import show_record
 
     if compare:
@@ -87,7 +117,8 @@ def bench(
         "give --url, or set OPENAI_BASE_URL": not url,
         "give only one of --concurrency, --rate and --trace": sum(map(bool, (concurrency, rate, trace))) > 1,
         "--rate-scale needs --trace": rate_scale and not trace,
-        "a trace has its own lengths: leave them out": trace and (prompt_tokens or output_tokens),
+        "a trace has its own lengths: leave out --prompt-tokens and --output-tokens": trace
+        and (prompt_tokens or output_tokens),
         "give --prompts or --prompt-tokens, not both": prompts and prompt_tokens,
         "give --service or --metrics-url, not both": service and metrics_url,
     }
@@ -113,14 +144,14 @@ def bench(
             seed=seed,
         )
         endpoint = OpenAiEndpoint.from_user(url or "", model or (service and service.split("/")[-1]), api_key)
-        target = BenchTarget(endpoint, metrics_url or (), _stated(setup or []))
+        target = BenchTarget(endpoint, metrics_url or (), _stated_setup(setup or []))
         if save:
             terminal.check_writable(save)
         load.allow_many_connections()
         slo = Objective(ttft_seconds=slo_ttft, tpot_seconds=slo_tpot)
         record = terminal.run(_measure(target, workload, slo, service))
-        if output == PlanFormat.json:
-            terminal.show_json(record.to_json())
+        if output == OutputFormat.json:
+            terminal.show_json(record)
         else:
             show_record(record)
         terminal.warn(record.warnings)
@@ -136,6 +167,7 @@ def bench(
 async def _measure(
     target: "BenchTarget", workload: "Workload", slo: "Objective", name: str | None
 ) -> "BenchRecord":
+    """Run the benchmark. Where the endpoint is a known service, read its engines through the cluster."""
     import asyncio
     from dataclasses import replace
 
@@ -163,15 +195,15 @@ async def _measure(
     return await run_against(name, target, slo, run)
 
 
-def _compare(before: Path, after: Path, output: PlanFormat) -> None:
+def _compare(before: Path, after: Path, output: OutputFormat) -> None:
     from modelfleet.cli.bench_report import show_comparison
     from modelfleet.measure.bench.comparison import compare_records
     from modelfleet.measure.bench.record import read_record
 
     with terminal.faults_explained():
         comparison = compare_records(read_record(before), read_record(after))
-    if output == PlanFormat.json:
-        terminal.show_json(comparison.model_dump(mode="json", by_alias=True))
+    if output == OutputFormat.json:
+        terminal.show_json(comparison)
     else:
         show_comparison(comparison)
     terminal.warn(comparison.warnings)
@@ -186,7 +218,7 @@ def _json_object(text: str) -> "Json":
     raise MeasureError("""--extra-body must be a JSON object, such as '{"temperature": 0.7}'""")
 
 
-def _stated(pairs: list[str]) -> "Setup":
+def _stated_setup(pairs: list[str]) -> "Setup":
     from pydantic import ValidationError
 
     from modelfleet.api.base import describe_errors

@@ -1,15 +1,9 @@
-"""A bench record, or two, laid out for a terminal."""
+"""Prints a bench record, or a comparison of two."""
 
-from modelfleet.api.units import format_bytes
 from modelfleet.cli.terminal import plain, say, show_table
 from modelfleet.measure.bench.comparison import Figure, RecordComparison
 from modelfleet.measure.bench.record import BenchRecord
-from modelfleet.measure.wording import number_text, seconds_text, share_text
-
-
-def _bytes_text(size: float | None) -> str:
-    return "unknown" if size is None else format_bytes(int(size))
-
+from modelfleet.measure.wording import UNKNOWN, bytes_text, number_text, seconds_text, share_text
 
 _FIGURES = {
     "outputTokensPerSecond": ("Output tokens/s", number_text),
@@ -23,8 +17,8 @@ _FIGURES = {
     "errors": ("Errors", number_text),
     "timeouts": ("Time-outs", number_text),
     "peakKvUtilization": ("Peak KV cache", share_text),
-    "peakMemoryBytes": ("Peak host memory", _bytes_text),
-    "peakGpuMemoryBytes": ("Peak GPU memory", _bytes_text),
+    "peakMemoryBytes": ("Peak host memory", bytes_text),
+    "peakGpuMemoryBytes": ("Peak GPU memory", bytes_text),
 }
 _NOTABLE_CHANGE = 0.05
 
@@ -34,8 +28,8 @@ def show_record(record: BenchRecord) -> None:
     say(f"{record.served_model} at {record.workload}, for {seconds_text(record.duration_seconds)}", "bold")
     say(", ".join(filter(None, [setup.model, setup.precision, setup.engine, setup.hardware])))
     say(
-        f"maxNumSeqs {setup.max_num_seqs or 'unknown'}, "
-        f"maxNumBatchedTokens {setup.max_num_batched_tokens or 'unknown'}; a request had "
+        f"maxNumSeqs {setup.max_num_seqs or UNKNOWN}, "
+        f"maxNumBatchedTokens {setup.max_num_batched_tokens or UNKNOWN}; a request had "
         f"{number_text(record.mean_prompt_tokens)} tokens in and {number_text(record.mean_output_tokens)} out"
     )
     columns = ["p50", "p95", "p99", "mean"]
@@ -61,7 +55,7 @@ def show_record(record: BenchRecord) -> None:
         ),
         "Peak KV cache": plain(share_text(record.peak_kv_utilization)),
         "Peak memory": plain(
-            f"host {_bytes_text(record.peak_memory_bytes)}, GPU {_bytes_text(record.peak_gpu_memory_bytes)}"
+            f"host {bytes_text(record.peak_memory_bytes)}, GPU {bytes_text(record.peak_gpu_memory_bytes)}"
         ),
         "Prefix hit rate": plain(share_text(record.prefix_hit_rate)),
     }

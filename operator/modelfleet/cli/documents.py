@@ -1,4 +1,4 @@
-"""A file's Kubernetes objects, with every value typed as kubectl types it."""
+"""Reads a file's Kubernetes objects, giving every value the type that kubectl gives it."""
 
 import json
 import re
@@ -51,7 +51,7 @@ _Loader.add_constructor("tag:yaml.org,2002:bool", lambda _, node: bool(re.fullma
 
 
 def decode_text(data: bytes) -> str:
-    """Raises ValueError. PowerShell's `>` writes UTF-16, and Notepad a byte-order mark."""
+    """Decode a file, or raise ValueError. PowerShell's `>` writes UTF-16, and Notepad a byte-order mark."""
     try:
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -60,7 +60,7 @@ def decode_text(data: bytes) -> str:
 
 
 def parse_objects(data: bytes) -> list[Any]:
-    """Each document that is not empty, with a List replaced by its items. Raises ValueError."""
+    """Return each document that is not empty, with a List replaced by its items, or raise ValueError."""
     text, budget = decode_text(data), iter(range(_MOST_VALUES))
     try:
         documents = [_as_json(document, budget) for document in _documents(text) if document is not None]

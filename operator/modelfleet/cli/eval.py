@@ -1,4 +1,4 @@
-"""`modelfleet eval`."""
+"""The `eval` command."""
 
 import sys
 from dataclasses import replace
@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelfleet.cli import terminal
-from modelfleet.cli.plan import PlanFormat
-from modelfleet.cli.terminal import ApiKeyOption, ModelOption, OutputOption, UrlOption
+from modelfleet.cli.options import URL_HELP, ApiKeyOption, ModelOption, OutputFormat, OutputOption
 
 if TYPE_CHECKING:
     from modelfleet.measure.eval.comparison import Comparison, Score
@@ -27,24 +26,42 @@ class MatchName(StrEnum):
 
 
 def evaluate(
-    cases: Annotated[Path, typer.Argument(help="JSON Lines or CSV, with `prompt` and `expected`.")],
-    url: UrlOption,
+    cases: Annotated[
+        Path, typer.Argument(help="A file of cases: JSON Lines or CSV, with `prompt` and `expected`.")
+    ],
+    url: Annotated[str, typer.Option(envvar="OPENAI_BASE_URL", help=URL_HELP, show_default=False)],
     model: ModelOption = None,
     api_key: ApiKeyOption = None,
-    baseline_url: Annotated[str | None, typer.Option(help="Compare with this endpoint.")] = None,
-    baseline_model: Annotated[str | None, typer.Option(help="Compare with this model.")] = None,
+    baseline_url: Annotated[
+        str | None, typer.Option(help="Also score the endpoint at this base URL, and compare the two.")
+    ] = None,
+    baseline_model: Annotated[
+        str | None,
+        typer.Option(help="Also score this model, at --baseline-url or else at --url, and compare the two."),
+    ] = None,
     baseline_api_key: Annotated[
-        str | None, typer.Option(envvar="BASELINE_API_KEY", help="Default: --api-key, on the same host only.")
+        str | None,
+        typer.Option(
+            envvar="BASELINE_API_KEY",
+            help="The baseline's API key. Default: --api-key, if both are on the same host.",
+        ),
     ] = None,
     max_score_drop: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Exit 1 if this far under the baseline, such as 0.02.")
+        float | None,
+        typer.Option(
+            min=0, max=1, help="Exit 1 if the score is more than this below the baseline's, such as 0.02."
+        ),
     ] = None,
-    match: Annotated[MatchName, typer.Option(help="For cases that name none.")] = MatchName.contains,
-    max_tokens: Annotated[int, typer.Option(min=1, help="For cases that set none.")] = 256,
-    concurrency: Annotated[int, typer.Option(min=1, max=1024)] = 4,
-    output: OutputOption = PlanFormat.text,
+    match: Annotated[
+        MatchName, typer.Option(help="How to check an answer, unless its case sets `match`.")
+    ] = MatchName.contains,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens in an answer, unless its case sets `max_tokens`.")
+    ] = 256,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Ask this many cases at once.")] = 4,
+    output: OutputOption = OutputFormat.text,
 ) -> None:
-    """Score an endpoint on your cases, or compare it with a baseline."""
+    """Score an endpoint's answers to your test cases, or compare it with a baseline."""
     from yarl import URL
 
     from modelfleet.measure.endpoint import OpenAiEndpoint, with_model
@@ -58,20 +75,20 @@ def evaluate(
 
     async def measure() -> "Score | Comparison":
         known = read_cases(cases, match.value)
-        asking = EvalOptions(concurrency, max_tokens)
+        options = EvalOptions(concurrency, max_tokens)
         candidate = await with_model(OpenAiEndpoint.from_user(url, model, api_key))
         with terminal.progress("Asking", len(known) * (1 + is_comparing)) as advance:
             if not is_comparing:
-                return await score_endpoint(candidate, known, asking, advance)
+                return await score_endpoint(candidate, known, options, advance)
             baseline = OpenAiEndpoint.from_user(
                 baseline_url or url, baseline_model or model, baseline_api_key
             )
             if not baseline.api_key and URL(baseline.url).origin() == URL(candidate.url).origin():
                 baseline = replace(baseline, api_key=candidate.api_key)
-            return await compare_endpoints(await with_model(baseline), candidate, known, asking, advance)
+            return await compare_endpoints(await with_model(baseline), candidate, known, options, advance)
 
     result = terminal.run(measure())
-    if output == PlanFormat.json:
+    if output == OutputFormat.json:
         terminal.show_json(result.to_json())
     elif isinstance(result, Comparison):
         _show_comparison(result)

@@ -1,10 +1,12 @@
-"""`modelfleet gate`, which the operator runs in a Job. Neither its report nor its log quotes a case."""
+"""The `gate` command, which the operator runs in a Job. Neither its report nor its log quotes a case."""
 
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from modelfleet.measure.errors import MeasureError
 
 if TYPE_CHECKING:
     from modelfleet.rollout.gate import Scores
@@ -15,14 +17,13 @@ _TO_SEE_WHY = "Run `modelfleet eval` on the same cases to see why."
 
 
 def gate(
-    model: Annotated[str, typer.Option(help="The name that both endpoints serve.")],
+    model: Annotated[str, typer.Option(help="The model name that both revisions serve.")],
     baseline: Annotated[str, typer.Option(help="The old revision's base URL.")],
     candidate: Annotated[str, typer.Option(help="The new revision's base URL.")],
-    cases: Annotated[Path, typer.Option(help="The cases.")],
-    report: Annotated[Path, typer.Option(help="Where to write the report.")],
+    cases: Annotated[Path, typer.Option(help="The file of cases, as for `eval`.")],
+    report: Annotated[Path, typer.Option(help="Write the JSON report to this file.")],
 ) -> None:
     """Score two revisions on the same cases, and report the scores as JSON."""
-    from modelfleet.measure.errors import MeasureError
     from modelfleet.rollout.gate import GateReport
 
     try:
@@ -39,7 +40,6 @@ def _score(model: str, baseline: str, candidate: str, path: Path) -> "Scores":
     import asyncio
 
     from modelfleet.measure.endpoint import OpenAiEndpoint
-    from modelfleet.measure.errors import MeasureError
     from modelfleet.measure.eval.cases import read_cases
     from modelfleet.measure.eval.scoring import compare_endpoints
     from modelfleet.rollout.gate import Scores
@@ -57,7 +57,7 @@ def _score(model: str, baseline: str, candidate: str, path: Path) -> "Scores":
         # An engine's refusal may quote the prompt.
         raise MeasureError(f"a revision stopped answering, or refused every case. {_TO_SEE_WHY}") from None
     old, new = found.baseline, found.candidate
-    # Either would let any revision pass.
+    # Either of these would let any new revision pass, so each is a failure of the gate.
     if old.unanswered > _MOST_UNANSWERED * old.cases:
         raise MeasureError(
             f"the old revision answered only {old.cases - old.unanswered} cases. {_TO_SEE_WHY}"

@@ -12,15 +12,15 @@ from modelfleet.cli.values import ValuesOption, read_values
 def gateway(
     values: ValuesOption = None,
     keys: Annotated[
-        Path | None, typer.Option(help="Require API keys, from this folder: a mounted Secret.")
+        Path | None, typer.Option(help="Require the API keys in this folder, such as a mounted Secret.")
     ] = None,
     host: Annotated[str | None, typer.Option(help="Listen on this address.", show_default="all")] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="Serve /NAMESPACE/v1 here.")] = 8080,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Serve /NAMESPACE/v1 on this port.")] = 8080,
     admin_port: Annotated[
-        int, typer.Option(min=0, max=65535, help="Serve /healthz, /readyz, /metrics and /load here.")
+        int, typer.Option(min=0, max=65535, help="Serve /healthz, /readyz, /metrics and /load on this port.")
     ] = 9090,
 ) -> None:
-    """Run the OpenAI endpoint for every service of the current cluster."""
+    """Run the gateway: one OpenAI endpoint for every service of the current cluster."""
     import asyncio
 
     settings = read_values(values)

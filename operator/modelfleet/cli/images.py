@@ -1,4 +1,4 @@
-"""`modelfleet images`."""
+"""The `images` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,12 +12,13 @@ def images(
     files: Annotated[
         list[Path] | None,
         typer.Argument(
-            help="Manifests, to list only what they need. Default: every runtime.", metavar="[FILE]..."
+            help="List only the images that these manifests need. Default: every runtime's.",
+            metavar="[FILE]...",
         ),
     ] = None,
     values: ValuesOption = None,
 ) -> None:
-    """List the images that a cluster with no route out must mirror, one a line."""
+    """List the container images to mirror for a cluster with no internet access, one a line."""
     from modelfleet.cli.manifest import read_services
     from modelfleet.runtimes.registry import RUNTIMES, runtime_for
 

@@ -12,11 +12,11 @@ import typer
 
 
 def fetch(
-    repo: Annotated[str, typer.Option(help="A hub id.")],
-    revision: Annotated[str, typer.Option(help="A commit.")],
-    into: Annotated[Path, typer.Option(help="The folder to fill.")],
-    gguf: Annotated[str | None, typer.Option(help="A GGUF file or quantisation, in place of all.")] = None,
-    shared: Annotated[bool, typer.Option(help="The folder outlives this pod.")] = False,
+    repo: Annotated[str, typer.Option(help="The model's id on the hub, such as Qwen/Qwen3-8B.")],
+    revision: Annotated[str, typer.Option(help="The commit to download.")],
+    into: Annotated[Path, typer.Option(help="Download into this folder.")],
+    gguf: Annotated[str | None, typer.Option(help="Download only this GGUF file or quantisation.")] = None,
+    shared: Annotated[bool, typer.Option(help="Treat the folder as a cache that outlives this pod.")] = False,
 ) -> None:
     """Download a model's files, unless the folder has them all."""
     from modelfleet.agents.store import Corrupt, Store
@@ -49,14 +49,14 @@ def fetch(
 
 
 def attend(
-    port: Annotated[int, typer.Option(help="Where to answer the kubelet.")],
-    engine_url: Annotated[str, typer.Option(help="The engine, in this pod.")],
-    pause_seconds: Annotated[float, typer.Option(help="How long requests may still come.")],
-    drain_seconds: Annotated[float, typer.Option(help="How long they may take to end.")],
+    port: Annotated[int, typer.Option(help="Answer the kubelet's probes and hooks on this port.")],
+    engine_url: Annotated[str, typer.Option(help="The URL of the engine in this pod.")],
+    pause_seconds: Annotated[float, typer.Option(help="When stopping, wait this long for late requests.")],
+    drain_seconds: Annotated[float, typer.Option(help="When stopping, give requests this long to end.")],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    ollama: Annotated[str | None, typer.Option(help="For Ollama, the model to load, as JSON.")] = None,
+    ollama: Annotated[str | None, typer.Option(help="Load this model, given as JSON, into Ollama.")] = None,
 ) -> None:
-    """Keep llama.cpp's or Ollama's model loaded, and let its requests end before it stops."""
+    """Run the sidecar, which keeps llama.cpp's or Ollama's model loaded and drains it before it stops."""
     from modelfleet.agents.engines import EngineClient, LlamaCpp, Ollama, Unservable
     from modelfleet.agents.sidecar import Sidecar
 

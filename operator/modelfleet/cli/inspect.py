@@ -1,4 +1,4 @@
-"""`modelfleet inspect`, which the operator runs in a Job."""
+"""The `inspect` command, which the operator runs in a Job."""
 
 import sys
 from pathlib import Path
@@ -6,12 +6,18 @@ from typing import Annotated
 
 import typer
 
+from modelfleet.cli import terminal
+
 
 def inspect(
-    model: Annotated[str, typer.Option(help="A hub id, or a folder's absolute path.")],
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
-    draft: Annotated[str | None, typer.Option(help="A draft model, likewise.")] = None,
-    report: Annotated[Path | None, typer.Option(help="Where to write the report, besides the log.")] = None,
+    model: Annotated[str, typer.Option(help="The model to read: a hub id, or a folder's absolute path.")],
+    revision: Annotated[
+        str | None, typer.Option(help="The model's branch, tag or commit on the hub.")
+    ] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="Also read this draft model: a hub id or an absolute path.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write the JSON report to this file.")] = None,
 ) -> None:
     """Read a model's config and weight sizes, and report them as JSON."""
     from modelfleet.agents.inspection.model import inspect_model
@@ -20,8 +26,6 @@ def inspect(
     text = outcome.to_text()
     print(text)
     if report:
-        try:
-            report.write_text(text, encoding="utf-8")
-        except OSError as error:
-            sys.exit(f"modelfleet: cannot write {report}: {error.strerror}")
+        with terminal.faults_explained():
+            terminal.write_file(report, text)
     sys.exit(0 if type(outcome).model_validate_json(text).facts else 1)

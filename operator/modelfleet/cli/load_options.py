@@ -29,27 +29,52 @@ def time_option(text: str) -> typer.models.OptionInfo:
 
 
 ConcurrencyOption = Annotated[
-    int | None, typer.Option(min=1, max=10_000, help="Requests kept in flight: a closed loop.")
+    int | None, typer.Option(min=1, max=10_000, help="Keep this many requests in flight (a closed loop).")
 ]
 RateOption = Annotated[
-    float | None, typer.Option(parser=above_zero, metavar="N", help="Requests a second, as Poisson arrivals.")
+    float | None,
+    typer.Option(
+        parser=above_zero, metavar="N", help="Send this many requests a second, at random (Poisson)."
+    ),
 ]
 PromptTokensOption = Annotated[
-    str | None, typer.Option(metavar="LENGTH", help="128, a range 64-256, or a mean and deviation 200~50.")
+    str | None,
+    typer.Option(
+        metavar="LENGTH",
+        help="Tokens in each prompt: a number (128), a range (64-256), or a mean and deviation (200~50).",
+    ),
 ]
-OutputTokensOption = Annotated[str | None, typer.Option(metavar="LENGTH", help="Likewise.")]
-PromptsOption = Annotated[Path | None, typer.Option(help="Your own prompts: JSON Lines, CSV or .txt.")]
+OutputTokensOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LENGTH",
+        help="Tokens in each answer: a number (128), a range (64-256), or a mean and deviation (200~50).",
+    ),
+]
+PromptsOption = Annotated[
+    Path | None,
+    typer.Option(help="Send your own prompts: JSON Lines or CSV with a `prompt`, or a .txt with one a line."),
+]
 PrefixTokensOption = Annotated[
-    int, typer.Option(min=0, max=2**24, help="Tokens that prompts share at the start.")
+    int,
+    typer.Option(
+        min=0, max=2**24, help="Start each prompt with this many shared tokens, to use the prefix cache."
+    ),
 ]
-PrefixesOption = Annotated[int, typer.Option(min=1, help="How many different prefixes.")]
-TtftOption = Annotated[float | None, time_option("The SLO's first token, such as 1s.")]
-TpotOption = Annotated[float | None, time_option("The SLO's time for each later token, such as 60ms.")]
-TimeoutOption = Annotated[float | None, time_option("For a whole request. Default: 5m.")]
+PrefixesOption = Annotated[
+    int, typer.Option(min=1, help="Spread the prompts over this many different shared prefixes.")
+]
+TtftOption = Annotated[
+    float | None, time_option("The SLO's limit on the time to the first token, such as 1s.")
+]
+TpotOption = Annotated[
+    float | None, time_option("The SLO's limit on the time for each later token, such as 60ms.")
+]
+TimeoutOption = Annotated[float | None, time_option("Give up on a request after this long. Default: 5m.")]
 
 
 def allow_many_connections() -> None:
-    """A shell's usual limit of 256 or 1,024 open files would show as the server's errors."""
+    """Raise the limit on open files. A shell's usual 256 or 1,024 would show as the server's errors."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 

@@ -1,4 +1,4 @@
-"""The InferenceServices of a manifest, accepted and refused as the API server would."""
+"""Reads a manifest's InferenceServices, and accepts or refuses them as the API server would."""
 
 import re
 import sys
@@ -37,7 +37,7 @@ class _Metadata(Input):
     annotations: dict[_AnnotationKey, str | None] = Field({})
     finalizers: list[str] = Field([])
     owner_references: list[Json] = Field([])
-    # What `kubectl get -o yaml` adds.
+    # `kubectl get -o yaml` adds these.
     uid: Any = None
     resource_version: Any = None
     generation: Any = None
@@ -64,7 +64,7 @@ class ServiceManifest:
 
 
 def parse_services(data: bytes) -> list[ServiceManifest]:
-    """Raises ValueError, naming each faulty field."""
+    """Return a manifest's services, or raise a ValueError that names each faulty field."""
     services = []
     for number, found in enumerate(parse_objects(data), 1):
         if not isinstance(found, dict):
@@ -104,7 +104,7 @@ def _is_quoted_number(fault: str, value: object) -> bool:
 
 
 def read_services(path: Path, name: str | None = None) -> list[ServiceManifest]:
-    """Every service of the file, or those of that name; `-` is standard input. Exits on a fault."""
+    """Return the file's services, or only those with this name. `-` is standard input. Exit on a fault."""
     try:
         services = parse_services(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
     except OSError as error:
@@ -118,7 +118,7 @@ def read_services(path: Path, name: str | None = None) -> list[ServiceManifest]:
 
 
 def read_service(path: Path, name: str | None = None) -> ServiceManifest:
-    """For a command that can take only one."""
+    """Return the file's only service, or the one with this name. Exit if there are several."""
     first, *others = read_services(path, name)
     if others:
         sys.exit(f"modelfleet: {path} has several services ({_names([first, *others])}). Choose with --name.")

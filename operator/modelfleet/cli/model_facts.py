@@ -1,4 +1,4 @@
-"""A service's model facts, from files that the user names or else from the hub."""
+"""Reads a service's model facts from the files that the user names, or else from the hub."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ _MOST_CONFIG_BYTES = 64 << 20
 
 
 def read_facts(spec: Spec, model_config: Path | None, draft_config: Path | None = None) -> ModelFacts:
-    """Exits on a fault."""
+    """Return the facts of the model and of its draft model, if any. Exit if either can't be read."""
     facts = _read(spec.model, spec.revision, model_config, "--model-config")
     if draft := spec.engine.speculative and spec.engine.speculative.model:
         return facts.model_copy(update={"draft": _read(draft, None, draft_config, "--draft-config")})

@@ -9,7 +9,7 @@ from modelfleet.cli.values import ValuesOption, read_values
 
 
 def crd() -> None:
-    """Print the CustomResourceDefinition."""
+    """Print the InferenceService's CustomResourceDefinition, as YAML."""
     from modelfleet.manifests.crd import definition_yaml
 
     sys.stdout.write(definition_yaml())
@@ -18,7 +18,7 @@ def crd() -> None:
 def operator(
     values: ValuesOption = None,
     health_port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="Serve /healthz and /metrics here.")
+        int | None, typer.Option(min=1, max=65535, help="Serve /healthz and /metrics on this port.")
     ] = None,
 ) -> None:
     """Run the operator against the current cluster."""

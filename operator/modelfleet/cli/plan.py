@@ -1,13 +1,20 @@
-"""`modelfleet plan` and `modelfleet render`."""
+"""The `plan` and `render` commands."""
 
 import json
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelfleet.cli import terminal
+from modelfleet.cli.options import (
+    DraftConfigOption,
+    FileArgument,
+    ModelConfigOption,
+    NameOption,
+    OutputFormat,
+)
 from modelfleet.cli.values import ValuesOption, read_values
 
 if TYPE_CHECKING:
@@ -17,20 +24,12 @@ if TYPE_CHECKING:
     from modelfleet.sizing.shape import Sizing
 
 
-class PlanFormat(StrEnum):
-    text = "text"
-    json = "json"
-
-
-FileArgument = Annotated[Path, typer.Argument(help="A manifest, or - for standard input.", metavar="FILE")]
-ModelConfigOption = Annotated[
-    Path | None,
-    typer.Option(help="The model's config.json, folder or GGUF file. Default: read from the hub."),
-]
-DraftConfigOption = Annotated[Path | None, typer.Option(help="The same for a draft model.")]
-NameOption = Annotated[str | None, typer.Option(help="The service to take, if the file has several.")]
 ClusterOption = Annotated[
-    bool, typer.Option("--cluster", help="Use the current cluster's free GPUs and quota, not the catalogue.")
+    bool,
+    typer.Option(
+        "--cluster",
+        help="Choose among the current cluster's free GPUs, within quota, instead of every known card.",
+    ),
 ]
 
 
@@ -42,10 +41,11 @@ def plan(
     values: ValuesOption = None,
     name: NameOption = None,
     output: Annotated[
-        PlanFormat, typer.Option("--output", "-o", help="json has the keys of status.plan.")
-    ] = PlanFormat.text,
+        OutputFormat,
+        typer.Option("--output", "-o", help="Print a report, or JSON with the keys of status.plan."),
+    ] = OutputFormat.text,
 ) -> None:
-    """Size a service and explain the result. Exits 1 if nothing fits."""
+    """Work out the GPUs and replicas that a service needs, and explain why. Exits 1 if nothing fits."""
     from modelfleet.api.plan import Unplannable
     from modelfleet.cli.manifest import read_service
     from modelfleet.cli.model_facts import read_facts
@@ -53,7 +53,7 @@ def plan(
 
     settings, refusals = read_values(values), []
     services = (
-        [read_service(file, name)] if output == PlanFormat.json else _services(file, name, model_config)
+        [read_service(file, name)] if output == OutputFormat.json else _services(file, name, model_config)
     )
     for service in services:
         facts, fault = read_facts(service.spec, model_config, draft_config), {}
@@ -63,12 +63,12 @@ def plan(
             refusals.append(f"modelfleet: {service.name}: {refusal.message}")
             fault = {"error": {"reason": refusal.reason, "message": refusal.message}}
             if refusal.closest is None:
-                if output == PlanFormat.json:
-                    print(json.dumps(fault, indent=2))
+                if output == OutputFormat.json:
+                    terminal.show_json(fault)
                 continue
             shown = refusal.closest
-        if output == PlanFormat.json:
-            print(json.dumps(shown.to_json() | fault, indent=2))
+        if output == OutputFormat.json:
+            terminal.show_json(shown.to_json() | fault)
         else:
             typer.echo(plan_report(service, shown, refused=bool(fault), encoding=sys.stdout.encoding))
     if refusals:
@@ -85,7 +85,7 @@ def render(
     values: ValuesOption = None,
     name: NameOption = None,
 ) -> None:
-    """Print the objects that the operator would create, as YAML."""
+    """Print the Kubernetes objects that the operator would create for a service, as YAML."""
     import yaml
 
     from modelfleet.api.plan import Unplannable
@@ -108,7 +108,7 @@ def render(
 def size(
     service: "ServiceManifest", facts: "ModelFacts", settings: "Settings", cluster: bool = False
 ) -> "Sizing":
-    """As the operator would. Raises Unplannable."""
+    """Plan a service as the operator would. Raise Unplannable if it can't run."""
     from modelfleet.hardware.supply import catalogue_supply
     from modelfleet.runtimes.registry import plan_service, runtime_for
 

@@ -1,4 +1,4 @@
-"""A plan, laid out for a terminal."""
+"""Lays out a plan for a terminal."""
 
 import textwrap
 from collections.abc import Iterator
@@ -112,7 +112,7 @@ def _memory(plan: Plan) -> Iterator[str]:
 
 
 def _bar(parts: list[_Part], limit_bytes: int | None) -> str:
-    """Each part has at least one cell. A limit is drawn as a line across the bar."""
+    """Draw the parts to scale, each with at least one cell, and any limit as a line across the bar."""
     total = sum(part.size_bytes for part in parts)
     spare = _BAR_CELLS - len(parts)
     edges = [round(spare * end / total) for end in accumulate((p.size_bytes for p in parts), initial=0)]

@@ -1,6 +1,5 @@
-"""`modelfleet simulate`."""
+"""The `simulate` command."""
 
-import json
 import math
 import re
 import sys
@@ -9,14 +8,16 @@ from typing import Annotated
 
 import typer
 
-from modelfleet.cli.plan import (
+from modelfleet.cli import terminal
+from modelfleet.cli.options import (
     DraftConfigOption,
     FileArgument,
     ModelConfigOption,
     NameOption,
-    PlanFormat,
-    size,
+    OutputFormat,
+    OutputOption,
 )
+from modelfleet.cli.plan import size
 from modelfleet.cli.values import ValuesOption, read_values
 
 _LONGEST_START_SECONDS = 86_400
@@ -24,23 +25,32 @@ _LONGEST_START_SECONDS = 86_400
 
 def simulate(
     file: FileArgument,
-    trace: Annotated[Path, typer.Option(help="Requests, as Azure's CSV or Mooncake's JSON Lines.")],
+    trace: Annotated[
+        Path,
+        typer.Option(
+            help="The requests to replay: arrival times and token counts, in Azure's CSV or Mooncake's JSONL."
+        ),
+    ],
     model_config: ModelConfigOption = None,
     draft_config: DraftConfigOption = None,
     policy: Annotated[
-        str, typer.Option(help="modelfleet, keda, hpa, kubeai, llm-d or fixed:N.")
+        str,
+        typer.Option(help="The autoscaler: modelfleet, keda, hpa, kubeai, llm-d, or fixed:N for N replicas."),
     ] = "modelfleet",
-    cold_start: Annotated[str, typer.Option(help="From asking for a replica until it is ready.")] = "120s",
-    rate_scale: Annotated[float, typer.Option(help="This many times the requests, in the same time.")] = 1,
+    cold_start: Annotated[
+        str, typer.Option(metavar="TIME", help="How long a new replica takes to become ready.")
+    ] = "120s",
+    rate_scale: Annotated[
+        float, typer.Option(help="Multiply the trace's requests by this, over the same time.")
+    ] = 1,
     values: ValuesOption = None,
     name: NameOption = None,
-    output: Annotated[PlanFormat, typer.Option("--output", "-o")] = PlanFormat.text,
+    output: OutputOption = OutputFormat.text,
 ) -> None:
-    """Replay a trace against a manifest, and report SLO misses and GPU-hours."""
+    """Replay a trace on simulated replicas of a service, and report SLO misses and GPU-hours."""
     from modelfleet.api.plan import Unplannable
     from modelfleet.cli.manifest import read_service
     from modelfleet.cli.model_facts import read_facts
-    from modelfleet.measure.errors import MeasureError
     from modelfleet.measure.simulate.replay import PlannedService, replay
     from modelfleet.measure.simulate.report import report
     from modelfleet.measure.traces import read_trace, scale_rate
@@ -49,17 +59,16 @@ def simulate(
     if not (math.isfinite(rate_scale) and rate_scale > 0):
         sys.exit(f"modelfleet: --rate-scale is {rate_scale:g}. Give a number above 0, such as 0.5 or 4.")
     settings, service = read_values(values), read_service(file, name)
-    try:
+    with terminal.faults_explained():
         requests = scale_rate(read_trace(trace), rate_scale)
         facts = read_facts(service.spec, model_config, draft_config)
-        planned = PlannedService(service.spec, facts, size(service, facts, settings), settings)
+        try:
+            planned = PlannedService(service.spec, facts, size(service, facts, settings), settings)
+        except Unplannable as refusal:
+            sys.exit(f"modelfleet: {service.name}: {refusal.message}")
         outcome = replay(planned, requests, policy, start_seconds)
-    except Unplannable as refusal:
-        sys.exit(f"modelfleet: {service.name}: {refusal.message}")
-    except MeasureError as error:
-        sys.exit(f"modelfleet: {error}")
-    if output == PlanFormat.json:
-        print(json.dumps(outcome.model_dump(mode="json", by_alias=True), indent=2))
+    if output == OutputFormat.json:
+        terminal.show_json(outcome)
     else:
         typer.echo(report(service.name, outcome, sys.stdout.encoding))
 

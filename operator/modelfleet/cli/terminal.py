@@ -1,4 +1,4 @@
-"""What the measuring commands share: options, tables, progress bars and how they end."""
+"""Prints tables, warnings and progress bars, and turns errors into messages and exit codes."""
 
 import json
 import sys
@@ -6,11 +6,10 @@ import unicodedata
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
-from modelfleet.cli.plan import PlanFormat
 from modelfleet.measure.errors import MeasureError
 
 if TYPE_CHECKING:
@@ -20,18 +19,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Advance = Callable[[], None]
 
-UrlOption = Annotated[
-    str, typer.Option(envvar="OPENAI_BASE_URL", help="The base URL, ending in /v1.", show_default=False)
-]
-ModelOption = Annotated[str | None, typer.Option(help="Default: the endpoint's only model.")]
-ApiKeyOption = Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", help="Sent as a bearer token.")]
-NamespaceOption = Annotated[str | None, typer.Option("--namespace", "-n", help="Default: the context's.")]
-OutputOption = Annotated[PlanFormat, typer.Option("--output", "-o", help="Tables, or JSON.")]
-
 _PIPE_COLUMNS = 160
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end, and exit with the message of any MeasureError."""
     import asyncio
 
     with faults_explained():
@@ -48,7 +40,7 @@ def faults_explained() -> Iterator[None]:
 
 @contextmanager
 def on_signals(act: Callable[[], object]) -> Iterator[None]:
-    """Inside an event loop: Ctrl-C, a kill or a closed terminal calls `act`, and ends nothing."""
+    """Call `act` on Ctrl-C, a kill or a closed terminal, instead of exiting. Use it inside an event loop."""
     import asyncio
     import signal
 
@@ -56,7 +48,7 @@ def on_signals(act: Callable[[], object]) -> Iterator[None]:
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     before = {number: signal.getsignal(number) for number in numbers}
     for number in numbers:
-        if not (number.name == "SIGHUP" and before[number] == signal.SIG_IGN):  # nohup
+        if not (number.name == "SIGHUP" and before[number] == signal.SIG_IGN):  # Respect nohup.
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(act))
     try:
         yield
@@ -66,7 +58,7 @@ def on_signals(act: Callable[[], object]) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a model or a server can't drive the terminal."""
+    """Spell out control characters, so that a model or a server can't drive the terminal."""
     return "".join(
         ascii(letter)[1:-1] if unicodedata.category(letter) in ("Cc", "Cs") or _is_bidi(letter) else letter
         for letter in text
@@ -100,7 +92,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def show_table(header: Iterable[str], rows: Iterable[Iterable["str | Text"]], text_columns: int = 1) -> None:
-    """The columns after the first `text_columns` hold figures."""
+    """Print a table. The first `text_columns` are aligned left, and the rest right, as figures."""
     from rich import box
     from rich.table import Table
 
@@ -115,12 +107,15 @@ def show_table(header: Iterable[str], rows: Iterable[Iterable["str | Text"]], te
 
 
 def show_json(document: object) -> None:
-    print(json.dumps(document, indent=2))
+    """Print a document as JSON. A record keeps its null fields, since null means unknown."""
+    print(
+        json.dumps(document, indent=2, default=lambda record: record.model_dump(mode="json", by_alias=True))
+    )
 
 
 @contextmanager
 def progress(label: str, total: int | None) -> Iterator[Advance]:
-    """A bar on standard error, where that is a terminal."""
+    """Show a bar on standard error if that is a terminal, and yield the function that advances it."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -138,7 +133,7 @@ def progress(label: str, total: int | None) -> Iterator[Advance]:
 
 
 def check_writable(path: Path) -> None:
-    """Before a long run, not after it."""
+    """Raise MeasureError if a file can't be written, so that a long run fails before it starts."""
     existed = path.exists()
     try:
         path.open("a").close()

@@ -1,4 +1,4 @@
-"""`modelfleet tune`."""
+"""The `tune` command."""
 
 import re
 import sys
@@ -10,29 +10,37 @@ import typer
 
 from modelfleet.cli import load_options as load
 from modelfleet.cli import terminal
-from modelfleet.cli.plan import PlanFormat
-from modelfleet.cli.terminal import NamespaceOption, OutputOption
+from modelfleet.cli.options import OutputFormat, OutputOption
 from modelfleet.measure.errors import MeasureError
 
 if TYPE_CHECKING:
     from modelfleet.measure.tune.knee import Tuning
     from modelfleet.measure.tune.run import TuneOptions
 
-_ValuesOption = Annotated[
-    str | None,
-    typer.Option(metavar="N,N,...", help="Values to try. Default: half, 2 and 4 times the current."),
-]
+_SWEEP_HELP = "Try these values of engine.{}. Default: half, 2 and 4 times the current one."
 
 
 def tune(
-    service: Annotated[str, typer.Argument(help="A live InferenceService. It is only read.")],
-    namespace: NamespaceOption = None,
-    max_num_seqs: _ValuesOption = None,
-    max_num_batched_tokens: _ValuesOption = None,
+    service: Annotated[
+        str,
+        typer.Argument(help="The InferenceService to tune, as NAME or NAMESPACE/NAME. It is not changed."),
+    ],
+    namespace: Annotated[
+        str | None,
+        typer.Option("--namespace", "-n", help="The service's namespace. Default: the kubectl context's."),
+    ] = None,
+    max_num_seqs: Annotated[
+        str | None, typer.Option(metavar="N,N,...", help=_SWEEP_HELP.format("maxNumSeqs"))
+    ] = None,
+    max_num_batched_tokens: Annotated[
+        str | None, typer.Option(metavar="N,N,...", help=_SWEEP_HELP.format("maxNumBatchedTokens"))
+    ] = None,
     concurrency: load.ConcurrencyOption = None,
     rate: load.RateOption = None,
-    overload: Annotated[float, typer.Option(min=3, max=5, help="Saturating load over the target.")] = 4,
-    duration: Annotated[float | None, load.time_option("Of each run. Default: 60s.")] = None,
+    overload: Annotated[
+        float, typer.Option(min=3, max=5, help="Make the saturating load this many times the target load.")
+    ] = 4,
+    duration: Annotated[float | None, load.time_option("Send each load for this long. Default: 60s.")] = None,
     prompt_tokens: load.PromptTokensOption = None,
     output_tokens: load.OutputTokensOption = None,
     prompts: load.PromptsOption = None,
@@ -41,14 +49,19 @@ def tune(
     slo_ttft: load.TtftOption = None,
     slo_tpot: load.TpotOption = None,
     timeout: load.TimeoutOption = None,
-    start_timeout: Annotated[float | None, load.time_option("For each setting's pod. Default: 30m.")] = None,
-    report: Annotated[Path, typer.Option(help="Where to write the HTML report.")] = Path("tune.html"),
-    output: OutputOption = PlanFormat.text,
+    start_timeout: Annotated[
+        float | None, load.time_option("Wait this long for each setting's pod to start. Default: 30m.")
+    ] = None,
+    report: Annotated[Path, typer.Option(help="Write the HTML report to this file.")] = Path("tune.html"),
+    output: OutputOption = OutputFormat.text,
 ) -> None:
-    """Sweep the batch limits on a scratch copy of a service, and print a patch for its manifest.
+    """Find a service's best batch limits on a temporary copy, and print a patch for its manifest.
 
-    The target load (one replica's peak), the lengths and the SLO default to the service's own.
-    Exits 1 if no setting meets the SLO.
+    Each setting runs on one extra replica, at a low, a target and a saturating load.
+
+    The target (--concurrency or --rate) defaults to one replica's share of the service's peak.
+
+    The lengths and the SLO default to the service's own. Exits 1 if no setting meets the SLO.
     """
     from modelfleet.measure.bench.prompts import read_prompts
     from modelfleet.measure.bench.record import Objective
@@ -60,7 +73,7 @@ def tune(
     with terminal.faults_explained():
         if concurrency and rate:
             raise MeasureError("give --concurrency or --rate, not both")
-        wishes = TuneOptions(
+        options = TuneOptions(
             workload=Workload(
                 concurrency=concurrency,
                 rate=rate,
@@ -80,7 +93,7 @@ def tune(
         )
         terminal.check_writable(report)
         load.allow_many_connections()
-        tuning, ending = terminal.run(_sweep(service, namespace, wishes))
+        tuning, ending = terminal.run(_sweep(service, namespace, options))
         if tuning and any(trial.runs for trial in tuning.trials):
             conclude(tuning)
             try:
@@ -102,15 +115,15 @@ def _values(flag: str, text: str | None, least: int, most: int) -> list[int] | N
     return [int(part) for part in parts]
 
 
-def _tell(news: str) -> None:
+def _tell(message: str) -> None:
     with suppress(OSError):  # The terminal may have closed.
-        print(terminal.printable(news), file=sys.stderr)
+        print(terminal.printable(message), file=sys.stderr)
 
 
 async def _sweep(
-    name: str, namespace: str | None, wishes: "TuneOptions"
+    name: str, namespace: str | None, options: "TuneOptions"
 ) -> "tuple[Tuning | None, str | int]":
-    """What was measured, and how to exit if the sweep was cut short."""
+    """Run the sweep. Return what it measured, and the exit code or message if it was cut short."""
     import asyncio
 
     from modelfleet.measure.cluster import find_service, logged_in
@@ -122,8 +135,8 @@ async def _sweep(
         nonlocal tuning
         async with logged_in() as kube:
             live = await find_service(kube, name, namespace)
-            tuning, plan = new_tuning(live, wishes)
-            await run_tuning(kube, live, plan, tuning, wishes, _tell, terminal.progress)
+            tuning, plan = new_tuning(live, options)
+            await run_tuning(kube, live, plan, tuning, options, _tell, terminal.progress)
 
     task = asyncio.create_task(work())
     with terminal.on_signals(task.cancel):
@@ -136,13 +149,13 @@ async def _sweep(
     return tuning, 0
 
 
-def _show(tuning: "Tuning", output: PlanFormat) -> None:
+def _show(tuning: "Tuning", output: OutputFormat) -> None:
     from modelfleet.measure.tune.knee import is_inside
     from modelfleet.measure.tune.report import COLUMNS, cells, patch_yaml, row_name
 
     terminal.warn([*(f"{t.limits}: {t.error}" for t in tuning.trials if t.error), *tuning.warnings])
-    if output == PlanFormat.json:
-        terminal.show_json(tuning.model_dump(mode="json", by_alias=True))
+    if output == OutputFormat.json:
+        terminal.show_json(tuning)
         return
     rows = []
     for trial in tuning.trials:

@@ -9,10 +9,14 @@ import typer
 if TYPE_CHECKING:
     from modelfleet.api.settings import Settings
 
-ValuesOption = Annotated[Path | None, typer.Option(help="The chart's values, as a YAML file.")]
+ValuesOption = Annotated[
+    Path | None,
+    typer.Option(help="Read settings, such as GPU prices and images, from this file of Helm values."),
+]
 
 
 def read_values(path: Path | None) -> "Settings":
+    """Return the settings in a values file, or the defaults without one. Exit if the file is faulty."""
     import yaml
     from pydantic import ValidationError
 

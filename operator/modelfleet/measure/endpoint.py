@@ -26,7 +26,7 @@ class OpenAiEndpoint:
 
     @classmethod
     def from_user(cls, url: str, model: str | None, api_key: str | None) -> Self:
-        """Accepts a bare host or a route's whole address, and follows the shell's proxy variables."""
+        """Check what the user gave. The URL may lack /v1 or end in a route. Proxy variables are followed."""
         try:
             parsed = URL(url.strip())
         except ValueError as error:
@@ -42,7 +42,7 @@ class OpenAiEndpoint:
         return cls(str(parsed.with_path(path)), model or "", key or None, proxy_for(parsed))
 
     def session(self) -> aiohttp.ClientSession:
-        """With no cap on connections or time: a cap would be measured as the server's own queue."""
+        """Open a session with no cap on connections or time, which would look like the server's queue."""
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
@@ -52,7 +52,7 @@ class OpenAiEndpoint:
         )
 
     def gateway_namespace(self, card: Json) -> str | None:
-        """Where this is modelfleet's gateway, whose URL and model cards both name the namespace."""
+        """Return the namespace if this is modelfleet's gateway, whose URL and model cards both name it."""
         owner = card.get("owned_by")
         return owner if URL(self.url).path.endswith(f"/{owner}/v1") else None
 
@@ -60,7 +60,7 @@ class OpenAiEndpoint:
         return MeasureError(f"cannot reach {self.url}: {str(error) or 'timed out'}")
 
     def misaddressed(self, status: int, message: str) -> MeasureError | None:
-        """The error, if no other request would fare better."""
+        """Return an error if this refusal means a wrong key, URL or model, so that no request can work."""
         if status in (401, 403):
             return MeasureError(f"{self.url} refused the API key ({message}). Set OPENAI_API_KEY.")
         if status in (404, 405) or 300 <= status < 400:
@@ -94,7 +94,7 @@ def refusal_text(status: int, body: bytes) -> str:
 
 
 async def list_models(endpoint: OpenAiEndpoint) -> list[Json]:
-    """Empty where the endpoint answers but keeps no list."""
+    """Return the endpoint's model cards, or none if it answers but keeps no list."""
     try:
         async with (
             endpoint.session() as session,
@@ -116,7 +116,7 @@ async def model_card(endpoint: OpenAiEndpoint) -> Json:
 
 
 async def with_model(endpoint: OpenAiEndpoint) -> OpenAiEndpoint:
-    """Checks that the endpoint answers, and fills in its model where it has only one."""
+    """Check that the endpoint answers. If no model was named and it has only one, fill that in."""
     names = [card["id"] for card in await list_models(endpoint)]
     if endpoint.model:
         return endpoint

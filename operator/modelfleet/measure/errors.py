@@ -1,5 +1,17 @@
 """The error that a measuring command prints in place of a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MeasureError(Exception):
-    """Its message names the cause, and the fix where there is one."""
+    """An error for the user. Its message names the cause, and the fix where there is one."""
+
+
+@contextmanager
+def errors_at(place: object) -> Iterator[None]:
+    """Put a place, such as a file or a line, in front of any MeasureError that the block raises."""
+    try:
+        yield
+    except MeasureError as error:
+        raise MeasureError(f"{place}: {error}") from None

@@ -1,4 +1,4 @@
-"""The binding limit: what holds a service back, and the setting to change."""
+"""Finds the binding limit: what holds a service back, and the setting to change."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -39,7 +39,10 @@ class BindingLimit:
 def binding_limit(
     engines: Sequence[Reading], *, held: float = 0, max_num_seqs: int | None = None, on_cpu: bool = False
 ) -> BindingLimit | None:
-    """`held` is the mean count of requests that wait in front of the engines, as at the gateway."""
+    """Name the limit that held the engines back most, or return None if their metrics don't show it.
+
+    `held` is the mean number of requests that waited in front of the engines, as at the gateway.
+    """
     shares = [found for engine in engines if (found := _shares(engine, held, max_num_seqs)) is not None]
     if not shares:
         return None
@@ -79,7 +82,7 @@ def prefix_hit_rate(engines: Sequence[Reading]) -> float | None:
 
 
 def _shares(engine: Reading, held: float, max_num_seqs: int | None) -> dict[str, float] | None:
-    """The share of the time under each limit, and at work under `none`. The rest is idle."""
+    """Return the share of the time under each limit. `none` is work under no limit, and the rest is idle."""
     running = engine.summed(*names.RUNNING)
     most = whole_number(engine.info(names.ENGINE_INFO), "max_num_seqs") or max_num_seqs
     steps = engine.first_of(names.STEP_SECONDS)
@@ -101,7 +104,7 @@ def _shares(engine: Reading, held: float, max_num_seqs: int | None) -> dict[str,
 
 
 def _shares_from_gauges(engine: Reading, held: float, most: int | None) -> dict[str, float] | None:
-    """For an engine that does not say what held each step back."""
+    """Estimate the shares from gauges, for an engine that does not say what held each step back."""
     waiting, running = engine.summed(*names.WAITING), engine.summed(*names.RUNNING)
     if not waiting or not running:
         return None

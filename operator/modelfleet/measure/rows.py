@@ -1,4 +1,4 @@
-"""Named rows from JSON Lines or CSV, as people and spreadsheets save them."""
+"""Reads rows of named fields from JSON Lines or CSV, as people and spreadsheets save them."""
 
 import codecs
 import csv
@@ -21,18 +21,19 @@ _FENCED = re.compile(r"(\s*)```\w*(\n.*)\n```\s*", re.DOTALL)
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 FieldOf = Callable[[str], str | None]
-"""The field that a column's name stands for, if any. The name is in lower case, with no separators."""
+"""Returns the field that a column stands for, if any, given its name in lower case with no separators."""
 
 
 @dataclass(frozen=True)
 class Row:
     place: str
-    """Such as `line 7`."""
+    """Where the row is in its file, such as `line 7`."""
     fields: dict[str, Any]
-    """Empty cells and unknown columns are left out."""
+    """The row's values by field, without empty cells and unknown columns."""
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 or UTF-16 file. An error's message is worded to follow the file's name."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -56,7 +57,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_rows(text: str, field_of: FieldOf, needed: tuple[str, ...]) -> list[Row]:
-    """A table's header is its first row that names all the `needed` fields."""
+    """Parse JSON or a table. A table's header is its first row that names all the `needed` fields."""
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1] + fenced[2]  # The lines keep their numbers.
     if not text.strip():
@@ -132,7 +133,7 @@ def _cells(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(text: str, field_of: FieldOf, needed: tuple[str, ...]) -> tuple[int, str] | None:
-    """The header's line and the delimiter."""
+    """Return the header's line number and the delimiter, or None if there is no header."""
     lines = ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip(",;\t| \n"))
     for number, line in islice(lines, _HEADER_ROWS):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):

@@ -1,4 +1,4 @@
-"""Request traces: Azure's CSV, Mooncake's JSON Lines, and tables like them."""
+"""Reads and scales request traces: Azure's CSV, Mooncake's JSON Lines, and tables like them."""
 
 import math
 import random
@@ -8,12 +8,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.errors import MeasureError, errors_at
 from modelfleet.measure.rows import Row, parse_rows, read_text
 
 PREFIX_BLOCK_TOKENS = 512
 MAX_REQUESTS = 5_000_000
-_MAX_TOKENS = 2**24
+MAX_TOKENS = 2**24
 _NEIGHBOURS = 32
 
 _TIME, _SECONDS, _PROMPT, _OUTPUT, _BLOCKS = (
@@ -37,16 +37,16 @@ _GROUPED_OR_DECIMAL = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 
 class TraceRequest(NamedTuple):
     arrival_seconds: float
-    """Since the first request."""
+    """The time since the first request."""
     prompt_tokens: int
     output_tokens: int
     prefix_blocks: tuple[int, ...] = ()
-    """Where the trace has them, an id for each block of the prompt. Equal ids are equal prefixes."""
+    """An id for each block of the prompt, if the trace has them. Equal ids are equal prefixes."""
 
 
 def read_trace(path: Path) -> list[TraceRequest]:
-    """In order of arrival. Raises MeasureError, naming the file and the line."""
-    try:
+    """Return the requests in order of arrival, or raise a MeasureError that names the file and line."""
+    with errors_at(path):
         rows = parse_rows(read_text(path), _FIELDS.get, (_PROMPT, _OUTPUT))
         if not rows:
             raise MeasureError("has no requests")
@@ -54,13 +54,11 @@ def read_trace(path: Path) -> list[TraceRequest]:
             TraceRequest(at, _tokens(row, _PROMPT), _tokens(row, _OUTPUT), _blocks(row))
             for row, at in zip(rows, _arrival_seconds(rows), strict=True)
         ]
-    except MeasureError as error:
-        raise MeasureError(f"{path}: {error}") from None
     return sorted(requests, key=lambda request: request.arrival_seconds)
 
 
 def scale_rate(requests: Sequence[TraceRequest], factor: float) -> list[TraceRequest]:
-    """As long a trace, with its bursts in place, but `factor` times the requests. Always the same one.
+    """Return a trace of the same length and bursts, with `factor` times the requests. It is repeatable.
 
     Below 1 requests are dropped at random. Above it, each gap gains requests at random moments, sized
     like their neighbours: exact copies would arrive together, as no independent users do.
@@ -85,7 +83,7 @@ def _gap_seconds(requests: Sequence[TraceRequest], index: int) -> float:
 
 
 def _arrival_seconds(rows: list[Row]) -> list[float]:
-    """The first row settles how the column is read."""
+    """Return each row's seconds since the earliest. The first row settles how times are read."""
     field = _SECONDS if _SECONDS in rows[0].fields else _TIME
     if _NUMBER.fullmatch(_text(rows[0], field)):
         per_second = 1000 if field == _TIME else 1
@@ -131,14 +129,14 @@ def _date(row: Row, field: str) -> datetime:
 
 
 def _tokens(row: Row, field: str) -> int:
-    """A count of 0 is read as 1, the least that an engine computes."""
+    """Read a count of tokens. 0 is read as 1, the least that an engine computes."""
     text = _text(row, field)
     if _GROUPED.fullmatch(text):
         text = re.sub(r"[^0-9]", "", text)
     is_number = _NUMBER.fullmatch(text) and not _GROUPED_OR_DECIMAL.fullmatch(text)
-    if not (is_number and 0 <= (count := float(text)) <= _MAX_TOKENS and count.is_integer()):
+    if not (is_number and 0 <= (count := float(text)) <= MAX_TOKENS and count.is_integer()):
         raise MeasureError(
-            f"{row.place}: {field} is {text[:40]!r}. Write a whole number from 0 to {_MAX_TOKENS}, "
+            f"{row.place}: {field} is {text[:40]!r}. Write a whole number from 0 to {MAX_TOKENS}, "
             "in digits alone."
         )
     return max(1, int(count))

@@ -1,6 +1,8 @@
-"""Figures as people read them. What is unknown says so."""
+"""Formats figures for people. A figure that is None reads as "unknown"."""
 
 import math
+
+from modelfleet.api.units import format_bytes
 
 UNKNOWN = "unknown"
 
@@ -12,12 +14,16 @@ def seconds_text(seconds: float | None) -> str:
 
 
 def number_text(number: float | None) -> str:
-    """Three significant figures, and never an exponent."""
+    """Format a number with at least three significant figures, and never an exponent."""
     if number is None:
         return UNKNOWN
     places = max(0, 2 - math.floor(math.log10(abs(number)))) if number else 0
     text = f"{number:,.{places}f}"
     return text.rstrip("0").rstrip(".") if places else text
+
+
+def bytes_text(size_bytes: float | None) -> str:
+    return UNKNOWN if size_bytes is None else format_bytes(int(size_bytes))
 
 
 def share_text(share: float | None) -> str:

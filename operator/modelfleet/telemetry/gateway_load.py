@@ -20,8 +20,8 @@ from modelfleet.scaling.load import GatewayLoad, RequestCounts
 from modelfleet.telemetry.fetch import fetch_text
 from modelfleet.telemetry.metric_names import LARGEST_COUNT, LARGEST_TOTAL
 
-_SELECTOR = "app.kubernetes.io/name=modelfleet,app.kubernetes.io/component=gateway"
-_ADMIN_PORT = 9090
+GATEWAY_SELECTOR = "app.kubernetes.io/name=modelfleet,app.kubernetes.io/component=gateway"
+GATEWAY_ADMIN_PORT = 9090
 _LIST_SECONDS = 4
 _TIMEOUT_SECONDS = 1.5
 # Decoding JSON blocks the event loop for a time that grows with its values. A service takes about ten.
@@ -101,7 +101,9 @@ class Gateways:
         was_failing = False
         while True:
             try:
-                found = await kube.list(kinds.PODS, namespace, labelSelector=_SELECTOR, resourceVersion="0")
+                found = await kube.list(
+                    kinds.PODS, namespace, labelSelector=GATEWAY_SELECTOR, resourceVersion="0"
+                )
                 self.pods, was_failing = [_gateway_pod(pod) for pod in found if _may_answer(pod)], False
             except (ApiError, aiohttp.ClientError, TimeoutError) as error:
                 if not was_failing:
@@ -163,5 +165,5 @@ def _may_answer(pod: Json) -> bool:
 def _gateway_pod(pod: Json) -> GatewayPod:
     is_ready = bool(true_condition(pod, "Ready")) and "deletionTimestamp" not in pod["metadata"]
     return GatewayPod(
-        pod["metadata"]["uid"], f"http://{pod_address(pod, 'admin', _ADMIN_PORT)}/load", is_ready
+        pod["metadata"]["uid"], f"http://{pod_address(pod, 'admin', GATEWAY_ADMIN_PORT)}/load", is_ready
     )

@@ -92,10 +92,6 @@ def counter_names(names: MetricNames) -> tuple[str, ...]:
     return *names.prompt_tokens, *names.generated_tokens, *names.cached_tokens
 
 
-def read_load(page: str, names: MetricNames) -> PodLoad | None:
-    return PodMetrics.parse(page, names).load()
-
-
 def cache_tokens_of(info: dict[str, str]) -> int | None:
     """Return the KV cache's size in tokens, from the labels of vLLM's cache_config_info."""
     in_blocks = (whole_number(info, "num_gpu_blocks") or 0) * (whole_number(info, "block_size") or 0)

@@ -1,4 +1,4 @@
-"""Two records side by side, and whether they differ in only one thing."""
+"""Compares two records, and warns if they differ in more than one thing."""
 
 from pydantic.alias_generators import to_camel
 
@@ -25,7 +25,7 @@ class Figure(Record):
     before: float | None
     after: float | None
     change: float | None
-    """As a share of `before`."""
+    """The change as a share of `before`."""
 
 
 class RecordComparison(Record):

@@ -42,15 +42,15 @@ class Driver:
         self.is_chat = workload.is_chat
         self.timings: list[Timing] = []
         self.shortened = 0
-        """Requests that were cut to fit the model's context."""
+        """The number of requests that were cut to fit the model's context."""
 
     async def prepare(self) -> None:
-        """Two tiny requests show how the server counts a prompt; then the warm-up."""
+        """Learn from two tiny requests how the server counts a prompt's tokens, and then warm it up."""
         short, long = [(await self._probe(count)).prompt_tokens for count in (1, 1 + _PROBE_WORDS)]
         if short and long and long > short:
             per_word = (long - short) / _PROBE_WORDS
             self._writer = replace(self._writer, template_tokens=short - per_word, tokens_per_word=per_word)
-        # Made-up prompts, so that none of the user's own is in the prefix cache when it is timed.
+        # The warm-up makes up its prompts, so that none of the user's is in the prefix cache when timed.
         warm = replace(self._workload, prompts=(), duration_seconds=None, requests=self._workload.warmup)
         plan = enumerate(islice(warm.plan(), self._workload.warmup))
 
@@ -62,7 +62,7 @@ class Driver:
         self.shortened = 0
 
     async def open_connections(self) -> None:
-        """Through a tunnel each takes several round trips, which no user of the service would wait for."""
+        """Connect before timing. Through a tunnel that takes round trips that no real user waits for."""
 
         async def connect() -> None:
             with suppress(aiohttp.ClientError, TimeoutError):
@@ -131,7 +131,7 @@ class Driver:
                 [{"role": "user", "content": words(count, "probe")}], 1, time.perf_counter(), timings
             )
             last = timings[-1]
-            # One that is too slow is for the run to report.
+            # A time-out is left for the run itself to report.
             if last.outcome in ("completed", "timeout"):
                 return last
             if last.status not in (400, 422) or not self._adapt_to(last.error):
@@ -139,7 +139,7 @@ class Driver:
                 raise fault or MeasureError(f"{self._endpoint.url} failed a first request: {last.error}")
 
     def _adapt_to(self, refusal: str) -> bool:
-        """Whether there is something else to try."""
+        """Change the request in the way that a refusal suggests. Return False if nothing is left to try."""
         if named := [key for key in self._optional if key in refusal]:
             del self._optional[named[0]]
         elif "max_completion_tokens" in refusal and self._limit_key == "max_tokens":

@@ -1,4 +1,4 @@
-"""A run's figures, from its requests' timings and the engines' metrics."""
+"""Works out a run's figures from its requests' timings and the engines' metrics."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,7 +40,7 @@ def span_seconds(timings: Sequence[Timing]) -> float:
 
 
 def client_figures(timings: Sequence[Timing], slo: Objective) -> dict[str, Any]:
-    """Fields of the record. Only completed requests count towards throughput and latency."""
+    """Return the record's fields that come from timings. Throughput and latency count completed requests."""
     seconds, outcomes = span_seconds(timings), Counter(one.outcome for one in timings)
     done = [one for one in timings if one.outcome == "completed"]
     output = sum(one.output_tokens for one in done)
@@ -94,7 +94,7 @@ def engine_figures(
 
 
 def held_in_front(timings: Sequence[Timing], engines: Sequence[Reading]) -> float:
-    """Requests that the client had in flight and that no engine had, on average."""
+    """Return the mean number of requests that the client had in flight and that no engine had."""
     in_flight = sum(one.ended_at - one.sent_at for one in timings) / span_seconds(timings)
     inside = [mean(e.summed(*gauge)) or 0 for e in engines for gauge in (names.WAITING, names.RUNNING)]
     # Gauges are sampled, so a small gap is noise.
@@ -102,7 +102,7 @@ def held_in_front(timings: Sequence[Timing], engines: Sequence[Reading]) -> floa
 
 
 def setup_from(engines: Sequence[Reading], model_card: dict[str, Any]) -> Setup:
-    """What the server says of itself."""
+    """Return the setup that the server reports in its metrics and its model card."""
     info = engines[0].info(names.ENGINE_INFO) if engines else {}
     cache = engines[0].info(names.CACHE_INFO) if engines else {}
 
@@ -126,7 +126,7 @@ def setup_from(engines: Sequence[Reading], model_card: dict[str, Any]) -> Setup:
 
 
 def contradictions(stated: Setup, reported: Setup) -> Iterator[str]:
-    """As in a rollout, or where the wrong service was named."""
+    """Yield a warning for each limit that an engine contradicts: a rollout, or the wrong service."""
     for name in ("max_num_seqs", "max_num_batched_tokens"):
         ours, theirs = getattr(stated, name), getattr(reported, name)
         if ours and theirs and ours != theirs:
@@ -134,7 +134,10 @@ def contradictions(stated: Setup, reported: Setup) -> Iterator[str]:
 
 
 def is_saturated(workload: Workload, timings: Sequence[Timing], limit: BindingLimit | None) -> bool:
-    """A closed loop never lets the server rest. An open one saturates it when a backlog builds."""
+    """Return whether the run saturated the server.
+
+    A closed loop never lets the server rest. An open one saturates it when a backlog builds.
+    """
     if limit and limit.name == "arrivals":
         return False
     if workload.concurrency or limit or any(one.outcome == "timeout" or one.status == 429 for one in timings):
@@ -145,7 +148,7 @@ def is_saturated(workload: Workload, timings: Sequence[Timing], limit: BindingLi
 
 
 def doubts(workload: Workload, timings: Sequence[Timing]) -> Iterator[str]:
-    """Ways in which the run was not what was asked for."""
+    """Yield a warning for each way in which the run was not what was asked for."""
     done = [one for one in timings if one.outcome == "completed"]
     late = spread_of(one.sent_at - one.due_at for one in timings)
     if late and late.p95 > _LATE_SECONDS:

@@ -1,4 +1,4 @@
-"""Prompts: made up to a length, or read from the user's file."""
+"""Makes up prompts of a given length, or reads them from the user's file."""
 
 import random
 import re
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelfleet.measure.bench.workload import Planned, UserPrompt
-from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.errors import MeasureError, errors_at
 from modelfleet.measure.eval.cases import read_max_tokens, read_messages
 from modelfleet.measure.rows import parse_rows, read_text
 from modelfleet.measure.traces import PREFIX_BLOCK_TOKENS
 
-# Common, and all of one length, so that each costs the same with nearly any tokenizer.
+# These words are common and all of one length, so each costs the same with nearly any tokenizer.
 _WORDS = re.findall(
     r"\w+",
     "area back ball bank base bird blue boat body book call card care case city cold cost dark data deep "
@@ -36,7 +36,7 @@ class PromptWriter:
     """Writes prompts that the server counts at the length asked for, its chat template included."""
 
     salt: str
-    """New for each run, or a second run would be answered from the first one's prefix cache."""
+    """Text that is new for each run, so that no run is answered from an earlier one's prefix cache."""
     template_tokens: float = 0
     tokens_per_word: float = 1
     prefix_tokens: int = 0
@@ -61,19 +61,16 @@ class PromptWriter:
 
 
 def read_prompts(path: Path) -> list[UserPrompt]:
-    """A `.txt` file has one a line; any other is JSON Lines or CSV with a `prompt`."""
-    place = ""
-    try:
+    """Read the user's prompts. A `.txt` file has one a line; any other is JSON Lines or CSV with `prompt`."""
+    with errors_at(path):
         text, prompts = read_text(path), []
         if path.suffix.lower() == ".txt":
             prompts = [UserPrompt(read_messages(line)) for line in text.split("\n") if line.strip()]
         else:
             for row in parse_rows(text, _FIELDS.get, ("prompt",)):
-                place = f"{row.place}: "
-                messages = read_messages(row.fields.get("prompt"), row.fields.get("system"))
-                prompts.append(UserPrompt(messages, read_max_tokens(row.fields)))
-    except MeasureError as error:
-        raise MeasureError(f"{path}: {place}{error}") from None
+                with errors_at(row.place):
+                    messages = read_messages(row.fields.get("prompt"), row.fields.get("system"))
+                    prompts.append(UserPrompt(messages, read_max_tokens(row.fields)))
     if not prompts:
         raise MeasureError(f"{path}: holds no prompts")
     return prompts

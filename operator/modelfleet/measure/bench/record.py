@@ -2,18 +2,26 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, ValidationError
 
 from modelfleet.api.base import Json, Record, describe_errors
-from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.errors import MeasureError, errors_at
 from modelfleet.measure.limit import LimitName
 from modelfleet.measure.rows import read_text
 from modelfleet.measure.wording import number_text, seconds_text
 
 
-class Setup(Record):
+class _PartlyKnown(Record):
+    def over(self, other: Self) -> Self:
+        """Return these fields, with the unknown ones taken from `other`."""
+        return other.model_copy(update=self.model_dump(exclude_none=True))
+
+
+class Setup(_PartlyKnown):
+    """What was measured: the model, the engine and its settings, and the hardware."""
+
     model: str | None = None
     revision: str | None = None
     precision: str | None = None
@@ -24,9 +32,6 @@ class Setup(Record):
     max_num_batched_tokens: int | None = None
     prefix_caching: bool | None = None
     kv_cache_tokens: int | None = None
-
-    def over(self, other: "Setup") -> "Setup":
-        return other.model_copy(update=self.model_dump(exclude_none=True))
 
 
 class OfferedLoad(Record):
@@ -61,16 +66,15 @@ class Spread(Record):
     p99: float
 
 
-class Objective(Record):
+class Objective(_PartlyKnown):
+    """The latency SLO that a run is judged by."""
+
     ttft_seconds: float | None = None
     tpot_seconds: float | None = None
 
     @property
     def is_set(self) -> bool:
         return (self.ttft_seconds, self.tpot_seconds) != (None, None)
-
-    def over(self, other: "Objective") -> "Objective":
-        return other.model_copy(update=self.model_dump(exclude_none=True))
 
     def __str__(self) -> str:
         limits = {"first token": self.ttft_seconds, "each later token": self.tpot_seconds}
@@ -86,7 +90,7 @@ class BenchRecord(Record):
     workload: OfferedLoad
     timing_includes: str
     upper_bound: bool
-    """The server was saturated: the throughput is a ceiling, and no guide to what users would get."""
+    """Whether the server was saturated. Then the throughput is a ceiling, and no guide to what users get."""
     interrupted: bool = False
     duration_seconds: float
     completed: int
@@ -103,9 +107,9 @@ class BenchRecord(Record):
     mean_output_tokens: float | None = None
     ttft_seconds: Spread | None = None
     tpot_seconds: Spread | None = None
-    """Of each request's mean."""
+    """The spread of each request's mean time per output token."""
     inter_token_seconds: Spread | None = None
-    """Of every gap between two pieces of output."""
+    """The spread of every gap between two pieces of output."""
     end_to_end_seconds: Spread | None = None
     slo: Objective | None = None
     within_slo: float | None = None
@@ -123,16 +127,15 @@ class BenchRecord(Record):
 
 
 def read_record(path: Path) -> BenchRecord:
-    try:
-        document = json.loads(read_text(path))
-        if not isinstance(document, dict) or "version" not in document:
-            raise MeasureError("is not a record. Make one with: modelfleet bench --save FILE")
-        if document["version"] != 1:
-            raise MeasureError(f"has version {document['version']}, and this modelfleet reads 1. Upgrade it.")
-        return BenchRecord.model_validate(document)
-    except ValidationError as error:
-        raise MeasureError(f"{path}: is not a bench record: {describe_errors(error, '')[:300]}") from None
-    except ValueError as error:
-        raise MeasureError(f"{path}: is not JSON: {error}") from None
-    except MeasureError as error:
-        raise MeasureError(f"{path}: {error}") from None
+    with errors_at(path):
+        try:
+            document = json.loads(read_text(path))
+            if not isinstance(document, dict) or "version" not in document:
+                raise MeasureError("is not a record. Make one with: modelfleet bench --save FILE")
+            if (version := document["version"]) != 1:
+                raise MeasureError(f"has version {version}, and this modelfleet reads 1. Upgrade it.")
+            return BenchRecord.model_validate(document)
+        except ValidationError as error:
+            raise MeasureError(f"is not a bench record: {describe_errors(error, '')[:300]}") from None
+        except ValueError as error:
+            raise MeasureError(f"is not JSON: {error}") from None

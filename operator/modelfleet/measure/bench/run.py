@@ -1,4 +1,4 @@
-"""One run, from the first probe to its record."""
+"""Runs one benchmark, from the first probe to its record."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -25,13 +25,13 @@ _SCRAPE_SECONDS = 0.25
 class BenchTarget:
     endpoint: OpenAiEndpoint
     metrics_urls: Sequence[str] = ()
-    """Of each engine. Default: `/metrics` beside the endpoint's `/v1`."""
+    """Each engine's metrics page. The default is `/metrics` beside the endpoint's `/v1`."""
     setup: Setup = field(default_factory=Setup)
     """What is known from elsewhere, which overrides what the server says."""
     on_cpu: bool = False
     is_tunnel: bool = False
     gpu_metrics_urls: Sequence[str] = ()
-    """Of DCGM exporters."""
+    """The metrics pages of the DCGM exporters."""
     pods: Sequence[dict[str, str]] = ()
     """The labels by which those exporters name each engine's pod."""
 
@@ -43,7 +43,7 @@ async def run_bench(
     on_end: Callable[[], None] = lambda: None,
     stop: asyncio.Event | None = None,
 ) -> BenchRecord:
-    """Setting `stop` cancels what is in flight, and gives a record of the run so far."""
+    """Send the workload and return its record. Setting `stop` ends it early, with the record so far."""
     endpoint, stop = target.endpoint, stop or asyncio.Event()
     card = await model_card(endpoint)
     context = card.get("max_model_len") if isinstance(card.get("max_model_len"), int) else None
@@ -110,6 +110,7 @@ async def _until(stop: asyncio.Event, work: asyncio.Task[None]) -> None:
 
 
 def check_fit(workload: Workload, context_tokens: int | None) -> None:
+    """Raise MeasureError if made-up requests can't fit the context, or the prefix fills the prompt."""
     if workload.prompts or workload.trace:
         return
     prompt, output = workload.prompt_tokens, workload.output_tokens

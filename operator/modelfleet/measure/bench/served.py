@@ -1,4 +1,4 @@
-"""A run against a service in a cluster, whose replicas are out of sight behind the gateway."""
+"""Runs a benchmark against a service in a cluster, reading its replicas through port-forwards."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -22,7 +22,7 @@ Run = Callable[[BenchTarget, Objective], Awaitable[BenchRecord]]
 
 
 async def name_behind(namespace: str, card: Json) -> str:
-    """The service that a gateway's model card stands for. The kubeconfig may be another cluster's."""
+    """Name the service behind a gateway's model card, or raise if the kubeconfig is another cluster's."""
     async with cluster.logged_in() as kube, asyncio.timeout(_LOOK_SECONDS):
         service = await cluster.find_service(kube, card["id"], namespace)
         await cluster.engine_pods(kube, service.key)  # Fails now if the user may not list them.
@@ -33,7 +33,7 @@ async def name_behind(namespace: str, card: Json) -> str:
 
 
 async def run_against(name: str, target: BenchTarget, slo: Objective, run: Run) -> BenchRecord:
-    """What the user stated overrides what the service says."""
+    """Call `run` with the service's metrics, setup and SLO. What the user stated overrides those."""
     async with cluster.logged_in() as kube, AsyncExitStack() as stack:
 
         async def reach(pods: list[Json], port: int, path: str) -> list[str]:

@@ -17,14 +17,14 @@ Outcome = Literal["completed", "error", "timeout", "cancelled"]
 
 @dataclass(slots=True)
 class Timing:
-    """Times are `time.perf_counter`'s."""
+    """One request's times, on `time.perf_counter`'s clock, and its outcome."""
 
     due_at: float
     sent_at: float
     asked_tokens: int
     ended_at: float = 0
     outcome: Outcome = "cancelled"
-    """Until it ends some other way."""
+    """A request counts as cancelled until it ends some other way."""
     chunks_at: "array[float]" = field(default_factory=lambda: array("d"))
     """When each piece of output came."""
     prompt_tokens: int | None = None
@@ -57,7 +57,7 @@ class _Broken(Exception):
 async def send(
     session: aiohttp.ClientSession, url: str, body: Json, timing: Timing, limit_seconds: float
 ) -> None:
-    """Fills in `timing`, even when cancelled."""
+    """Send the request and fill in `timing`, even if the task is cancelled."""
     try:
         async with (
             asyncio.timeout(timing.due_at + limit_seconds - time.perf_counter()),
@@ -97,7 +97,7 @@ async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None
 
 
 def _take_event(payload: bytes, timing: Timing, now: float) -> str | None:
-    """Returns the finish reason, if the event has one."""
+    """Record one event of the stream in `timing`. Return its finish reason, if it has one."""
     try:
         event = json.loads(payload)
         if fault := event.get("error"):

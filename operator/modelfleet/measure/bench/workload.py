@@ -1,4 +1,4 @@
-"""What a run sends, and when."""
+"""Describes what a run sends, and when."""
 
 import hashlib
 import math
@@ -12,15 +12,14 @@ from typing import NamedTuple, Self
 
 from modelfleet.api.base import Json
 from modelfleet.measure.errors import MeasureError
-from modelfleet.measure.traces import TraceRequest, scale_rate
+from modelfleet.measure.traces import MAX_TOKENS, TraceRequest, scale_rate
 
-MAX_TOKENS = 2**24
 MAX_REQUESTS = 1_000_000
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """`128`, a uniform `64-256`, or `200~50`: log-normal, with that mean and standard deviation."""
+    """Lengths in tokens: a fixed `128`, a uniform `64-256`, or `200~50`, a log-normal mean and deviation."""
 
     low: int
     high: int
@@ -40,7 +39,7 @@ class Lengths:
 
     @classmethod
     def around(cls, mean: int) -> Self:
-        """Requests all of one length would start and end in step, as no real ones do."""
+        """Vary lengths by a quarter. Equal requests would start and end in step, as no real ones do."""
         return cls(mean - mean // 4, mean + mean // 4)
 
     def draw(self, chance: random.Random) -> int:
@@ -58,7 +57,7 @@ class Lengths:
 
 
 class UserPrompt(NamedTuple):
-    """One of the user's own."""
+    """A prompt from the user's file."""
 
     messages: list[dict[str, str]]
     max_tokens: int | None = None
@@ -66,7 +65,7 @@ class UserPrompt(NamedTuple):
 
 class Planned(NamedTuple):
     due_seconds: float
-    """From the start. In a closed loop it is 0, and a request goes when another has ended."""
+    """When to send it, from the start. In a closed loop it is 0, and a request goes when another ends."""
     prompt_tokens: int
     output_tokens: int
     prefix: int = 0
@@ -78,7 +77,7 @@ class Planned(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Exactly one of `concurrency`, `rate` and `trace` is set."""
+    """The load of one run. Exactly one of `concurrency`, `rate` and `trace` is set."""
 
     concurrency: int | None = None
     rate: float | None = None
@@ -86,7 +85,7 @@ class Workload:
     rate_scale: float = 1
     requests: int | None = None
     duration_seconds: float | None = None
-    """Nothing is sent after this, and what was sent is waited for."""
+    """How long to send for. Requests in flight at the end are waited for."""
     prompt_tokens: Lengths = Lengths(128, 128)
     output_tokens: Lengths = Lengths(128, 128)
     prompts: Sequence[UserPrompt] = ()
@@ -100,13 +99,13 @@ class Workload:
 
     @property
     def total(self) -> int | None:
-        """None where it depends on the server's speed."""
+        """The number of requests, or None if that depends on the server's speed."""
         if self.concurrency and self.duration_seconds and not self.requests:
             return None
         return sum(1 for _ in self.plan())
 
     def plan(self) -> Iterator[Planned]:
-        """The same for the same seed."""
+        """Yield the requests to send, which are the same for the same seed."""
         end = self.duration_seconds or math.inf
         limit = self.requests
         if not (limit or self.trace or self.duration_seconds):
@@ -131,11 +130,11 @@ class Workload:
             yield planned._replace(
                 prefix=chance.randrange(self.prefixes), own=own, output_tokens=output_tokens
             )
-            # Drawn in every mode, so that lengths don't change with the mode or the rate.
+            # The gap is drawn in every mode, so that lengths don't change with the mode or the rate.
             gap = chance.expovariate(1)
             due += gap / self.rate if self.rate else 0
 
 
 def fingerprint(items: Sequence[object]) -> str | None:
-    """Tells two files apart in a record, which keeps none of their text."""
+    """Return a short hash that tells two files apart in a record, which keeps none of their text."""
     return f"{len(items)}:{hashlib.sha256(ascii(items).encode()).hexdigest()[:12]}" if items else None

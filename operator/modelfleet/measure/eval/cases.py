@@ -1,4 +1,4 @@
-"""A file of cases, checked before any request is sent."""
+"""Reads a file of cases, and checks them before any request is sent."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from modelfleet.measure.errors import MeasureError
+from modelfleet.measure.errors import MeasureError, errors_at
 from modelfleet.measure.rows import Row, parse_rows, read_text
 
 Match = Literal["exact", "contains", "regex", "choice"]
@@ -41,27 +41,23 @@ class Case:
     messages: tuple[dict[str, str], ...]
     match: Match
     expected: tuple[str, ...]
-    """Any of them is right. For a multiple choice, letters."""
+    """The right answers, of which any one will do. For a multiple choice they are letters."""
     choices: tuple[str, ...] = ()
     max_tokens: int | None = None
 
 
 def read_cases(path: Path, default_match: Match = "contains") -> list[Case]:
-    try:
+    with errors_at(path):
         return parse_cases(read_text(path), default_match)
-    except MeasureError as error:
-        raise MeasureError(f"{path}: {error}") from None
 
 
 def parse_cases(text: str, default_match: Match = "contains") -> list[Case]:
     cases: dict[str, Case] = {}
     for number, row in enumerate(parse_rows(text, _field_of, ("prompt", "expected")), 1):
-        try:
+        with errors_at(row.place):
             case = _case(row, number, default_match)
             if case.id in cases:
                 raise MeasureError(f"the id {case.id!r} is used twice. Give each case its own.")
-        except MeasureError as error:
-            raise MeasureError(f"{row.place}: {error}") from None
         cases[case.id] = case
     if not cases:
         raise MeasureError("holds no cases")
@@ -148,7 +144,7 @@ def _choices(fields: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _letter(expected: str, choices: tuple[str, ...]) -> str:
-    """With no `choices`, the prompt is taken to list them."""
+    """Return the expected choice's letter. With no `choices`, the prompt is taken to list them."""
     letters = LETTERS[: len(choices)] or LETTERS
     by_text = {LETTERS[i] for i, choice in enumerate(choices) if choice.casefold() == expected.casefold()}
     found = by_text | ({expected.strip("().").upper()} & set(letters))

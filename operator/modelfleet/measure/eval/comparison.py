@@ -1,4 +1,4 @@
-"""Scores, and the difference between two on the same cases, each with a 95% confidence interval."""
+"""Computes scores, and the difference between two on the same cases, each with a 95% confidence interval."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class GradedAnswer(Record):
     output: str = ""
     right: bool = False
     cut_short: bool = False
-    """The token limit ended it."""
+    """Whether the token limit ended the output."""
     error: str | None = None
     """Why there is no output. The case counts as wrong."""
 
@@ -50,12 +50,12 @@ class Comparison(Record):
     """The candidate's score less the baseline's."""
     interval: tuple[float, float]
     verdict: Literal["worse", "better", "unclear"]
-    """`unclear` while the interval holds zero."""
+    """The verdict is `unclear` while the interval includes zero."""
     changed: list[Change]
     warnings: list[str]
 
     def drops_more_than(self, allowed: float) -> bool:
-        # Rounded, or 4 cases in 200 would be more than 0.02.
+        # Without rounding, 4 cases in 200 would be more than 0.02.
         return round(-self.difference, 9) > allowed
 
 
@@ -119,7 +119,7 @@ def wilson_interval(right: int, count: int) -> tuple[float, float]:
 
 
 def paired_interval(fixed: int, broke: int, count: int) -> tuple[float, float]:
-    """Agresti and Min's: half a case is added to each of the four outcomes, so it is never empty."""
+    """Return Agresti and Min's interval. It adds half a case to each of four outcomes, so is never empty."""
     size = count + 2
     centre = (fixed - broke) / size
     margin = _Z * math.sqrt(fixed + broke + 1 - (fixed - broke) ** 2 / size) / size

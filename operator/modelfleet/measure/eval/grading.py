@@ -1,4 +1,4 @@
-"""Whether a model's output answers a case."""
+"""Decides whether a model's output answers a case."""
 
 import re
 import unicodedata
@@ -33,7 +33,7 @@ def _plain(text: str) -> str:
 
 
 def _mentions(answer: str, expected: str) -> bool:
-    """As whole words and whole numbers: `4` is not in `14` or `4.5`, nor `no` in `know`."""
+    """Look for whole words and whole numbers: `4` is not in `14` or `4.5`, nor `no` in `know`."""
     wanted = _plain(expected)
     before = rf"(?<!{_SPACED})" if re.match(_SPACED, wanted) else ""
     after = rf"(?!{_SPACED})" if re.match(_SPACED, wanted[-1:]) else ""

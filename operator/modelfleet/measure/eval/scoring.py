@@ -1,4 +1,4 @@
-"""Asks an endpoint every case."""
+"""Asks an endpoint every case, and grades its answers."""
 
 import asyncio
 import json
@@ -21,39 +21,39 @@ _FAILURES_IN_A_ROW = 5
 class EvalOptions:
     concurrency: int = 4
     max_tokens: int = 256
-    """For a case that sets none."""
+    """The most tokens in an answer, unless its case sets a limit."""
     timeout_seconds: float = 300
     retry_delays_seconds: tuple[float, ...] = (1, 3, 9)
 
 
 class _Refused(Exception):
-    """Asking this case again would not help."""
+    """The endpoint refused a case, and asking again would not help."""
 
 
 class _Failed(Exception):
-    """It may pass."""
+    """A request failed in a way that may pass, so it is worth another try."""
 
 
 async def compare_endpoints(
     baseline: OpenAiEndpoint,
     candidate: OpenAiEndpoint,
     cases: Sequence[Case],
-    asking: EvalOptions | None = None,
+    options: EvalOptions | None = None,
     on_answer: Callable[[], None] = lambda: None,
 ) -> Comparison:
-    """The candidate goes first, as it is the likelier not to answer."""
-    new = await score_endpoint(candidate, cases, asking, on_answer)
-    return compare(await score_endpoint(baseline, cases, asking, on_answer), new)
+    """Score both endpoints and compare them. The candidate goes first, as it is likelier not to answer."""
+    new = await score_endpoint(candidate, cases, options, on_answer)
+    return compare(await score_endpoint(baseline, cases, options, on_answer), new)
 
 
 async def score_endpoint(
     endpoint: OpenAiEndpoint,
     cases: Sequence[Case],
-    asking: EvalOptions | None = None,
+    options: EvalOptions | None = None,
     on_answer: Callable[[], None] = lambda: None,
 ) -> Score:
-    """Raises MeasureError where the endpoint is down or answers no case, which is not a score of zero."""
-    asking = asking or EvalOptions()
+    """Score an endpoint. If it is down or answers no case, raise MeasureError rather than score zero."""
+    options = options or EvalOptions()
     pending = iter(enumerate(cases))
     answers: dict[int, GradedAnswer] = {}
     failures = 0
@@ -63,7 +63,7 @@ async def score_endpoint(
         for index, case in pending:
             answer = GradedAnswer(id=case.id, expected=list(case.expected))
             try:
-                output, cut_short = await _ask_patiently(session, endpoint, case, asking)
+                output, cut_short = await _ask_with_retries(session, endpoint, case, options)
                 outcome = {"output": output, "right": is_right(case, output), "cut_short": cut_short}
                 failures = 0
             except (_Refused, _Failed) as error:
@@ -76,7 +76,7 @@ async def score_endpoint(
 
     try:
         async with endpoint.session() as session, asyncio.TaskGroup() as group:
-            for _ in range(asking.concurrency):
+            for _ in range(options.concurrency):
                 group.create_task(work(session))
     except* MeasureError as errors:
         raise errors.exceptions[0] from None
@@ -86,34 +86,38 @@ async def score_endpoint(
     return score
 
 
-async def _ask_patiently(
-    session: aiohttp.ClientSession, endpoint: OpenAiEndpoint, case: Case, asking: EvalOptions
+async def _ask_with_retries(
+    session: aiohttp.ClientSession, endpoint: OpenAiEndpoint, case: Case, options: EvalOptions
 ) -> tuple[str, bool]:
-    for delay in asking.retry_delays_seconds:
+    for delay in options.retry_delays_seconds:
         try:
-            return await _ask(session, endpoint, case, asking)
+            return await _ask(session, endpoint, case, options)
         except _Failed:
             await asyncio.sleep(delay)
-    return await _ask(session, endpoint, case, asking)
+    return await _ask(session, endpoint, case, options)
 
 
 async def _ask(
-    session: aiohttp.ClientSession, endpoint: OpenAiEndpoint, case: Case, asking: EvalOptions
+    session: aiohttp.ClientSession, endpoint: OpenAiEndpoint, case: Case, options: EvalOptions
 ) -> tuple[str, bool]:
-    """The output, and whether the token limit ended it."""
+    """Return the model's output, and whether the token limit ended it."""
 
     async def post(route: str, prompt: Json) -> tuple[str, bool]:
-        body = {"model": endpoint.model, "temperature": 0, "max_tokens": case.max_tokens or asking.max_tokens}
+        body = {
+            "model": endpoint.model,
+            "temperature": 0,
+            "max_tokens": case.max_tokens or options.max_tokens,
+        }
         try:
             async with (
-                asyncio.timeout(asking.timeout_seconds),
+                asyncio.timeout(options.timeout_seconds),
                 session.post(
                     f"{endpoint.url}/{route}", json=body | prompt, allow_redirects=False
                 ) as response,
             ):
                 data = await response.read()
         except TimeoutError:
-            raise _Failed(f"no answer in {asking.timeout_seconds:g} s.") from None
+            raise _Failed(f"no answer in {options.timeout_seconds:g} s.") from None
         except aiohttp.ClientError as error:
             raise _Failed(f"{error}.") from None
         if response.status == 200:
@@ -129,7 +133,7 @@ async def _ask(
     except _Refused as refusal:
         if "chat template" not in str(refusal):
             raise
-    # A base model has none, and continues plain text.
+    # A base model has no chat template, and continues plain text.
     return await post("completions", {"prompt": "\n\n".join(one["content"] for one in case.messages)})
 
 

@@ -1,4 +1,4 @@
-"""One replica: the engine's own scheduler, on a roofline clock."""
+"""Simulates one replica with the engine's own scheduler, timing its steps by the roofline model."""
 
 import math
 from bisect import bisect_left
@@ -28,7 +28,7 @@ class SimulatedRequest:
 
 class _Pages(PagePool):
     owed_pages = 0
-    """What the streams that are set aside have grown by."""
+    """The pages that streams have grown by since they were set aside."""
 
     @property
     def free_pages(self) -> int:
@@ -40,7 +40,7 @@ class _Streams:
 
     def __init__(self) -> None:
         self.offsets: dict[Request, int] = {}
-        """Each one's length, less the step's number. In order of arrival."""
+        """Each stream's length less the step's number, in order of arrival."""
         self.ends: list[tuple[int, int, Request]] = []
         self.offset_total = 0
         self._added = 0
@@ -70,7 +70,7 @@ class _Streams:
 
 
 class SimulatedEngine:
-    """Call `begin`, and at the time that it gives, `finish`.
+    """One replica. Call `begin`, and then `finish` at the time that it returns.
 
     The scheduler decides every admission, chunk and preemption. Streams that only decode are kept out
     of its batch and charged to its limits, so that a run of like steps costs no more than one.
@@ -88,7 +88,7 @@ class SimulatedEngine:
         self._run_steps, self._run_start_seconds, self._run_step_seconds = 0, 0.0, 0.0
         self.in_flight = 0
         self.unanswered_tokens = 0
-        """In the prompts that have had no token yet."""
+        """The prompt tokens of the requests that have had no output yet."""
         self.prompt_tokens_total = 0
         self._generated_total = 0
 
@@ -105,7 +105,7 @@ class SimulatedEngine:
         return self._generated_total + steps * len(self._streams.offsets)
 
     def add(self, job: SimulatedRequest, now: float) -> float | None:
-        """Returns an earlier time to call `finish`, if a run of steps is under way that can stop for it."""
+        """Queue a request. Return an earlier time to call `finish`, if a run of steps can stop for it."""
         request = Request(token_ids=[0] * job.prompt_tokens, max_tokens=job.output_tokens)
         self._scheduler.add(request)
         self._jobs[request] = job
@@ -118,7 +118,7 @@ class SimulatedEngine:
         return self._run_start_seconds + self._run_steps * self._run_step_seconds
 
     def begin(self, now: float) -> float:
-        """Infinity with nothing to do."""
+        """Start a step or a run of like steps. Return when it ends, or infinity if there is nothing to do."""
         scheduler, pages = self._scheduler, self._pages
         pages.owed_pages = self._streams.owed_pages(self._step)
         if not self.in_flight:
@@ -171,7 +171,7 @@ class SimulatedEngine:
         self.in_flight -= 1
 
     def _rejoin_batch(self) -> None:
-        """The cache has run out, and the scheduler must choose whom to preempt."""
+        """Give the streams back to the scheduler, which must choose whom to preempt as the cache is full."""
         for request, offset in self._streams.offsets.items():
             request.token_ids += [0] * (offset + self._step - len(request.token_ids))
             request.computed_tokens = len(request.token_ids) - 1

@@ -23,7 +23,7 @@ class Interval(Record):
     requests_per_second: float
     prompt_tokens_per_second: float
     replicas: int
-    """The most that were wanted."""
+    """The most replicas that were wanted in the interval."""
     ttft_p95_seconds: float | None
     slo_miss_rate: float
 
@@ -35,10 +35,10 @@ class SimulationResult(Record):
     replica_hours: float
     cost: float | None
     requests: int
-    """Those that were replayed, so without tooLongRequests."""
+    """The requests that were replayed, which leaves out tooLongRequests."""
     too_long_requests: int
     refused_requests: int
-    """By the gateway. Each is a miss."""
+    """The requests that the gateway refused. Each is a miss."""
     ttft_miss_rate: float
     tpot_miss_rate: float
     ttft_seconds: Percentiles | None
@@ -65,7 +65,10 @@ class LatencyTargets:
     idle_prefill_seconds: Callable[[int], float]
 
     def is_late(self, job: SimulatedRequest) -> bool:
-        """A prompt too long for the SLO even on an idle replica may wait half of the SLO besides."""
+        """Return whether the first token missed the SLO.
+
+        A long prompt is allowed its prefill time on an idle replica plus half of the SLO, if that is more.
+        """
         seconds = job.first_token_seconds - job.arrival_seconds
         return (
             seconds > self.ttft_seconds
@@ -95,7 +98,7 @@ def percentiles(figures: list[float]) -> Percentiles | None:
 
 
 def timeline(jobs: Sequence[SimulatedRequest], missed: Sequence[bool], usage: GpuUsage) -> list[Interval]:
-    """By time of arrival."""
+    """Split the run into at most 60 intervals, counting each request where it arrived."""
     seconds = int(jobs[-1].arrival_seconds / _INTERVALS) + 1
     intervals, first = [], 0
     for start in range(0, int(jobs[-1].arrival_seconds) + 1, seconds):

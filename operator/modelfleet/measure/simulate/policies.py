@@ -1,4 +1,4 @@
-"""What `--policy` names."""
+"""Builds the autoscaler that `--policy` names."""
 
 import re
 
@@ -17,7 +17,7 @@ RIVALS = ("keda", "hpa", "kubeai", "llm-d")
 
 
 class _Operator:
-    """The two calls that the operator makes each round."""
+    """modelfleet's own autoscaler, run through the two calls that the operator makes each round."""
 
     def __init__(self, spec: Spec, sizing: Sizing, capacity: ReplicaCapacity) -> None:
         self._spec, self._sizing, self._capacity = spec, sizing, capacity
@@ -31,7 +31,7 @@ class _Operator:
 
 
 def make_policy(name: str, spec: Spec, sizing: Sizing, capacity: ReplicaCapacity) -> tuple[Policy, int]:
-    """With the replicas to start from. Every autoscaler has the same start and the same bounds."""
+    """Return the policy and its first replica count. Every autoscaler has the same start and bounds."""
     name = name.strip().lower()
     if name == OWN_POLICY:
         operator = _Operator(spec, sizing, capacity)

@@ -1,4 +1,4 @@
-"""A planned service, a trace and a policy in; the outcome out."""
+"""Replays a trace against a planned service under a policy, and sums up the outcome."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""An outcome as text, with its timeline drawn."""
+"""Lays out a simulation's result as text, with charts of its timeline."""
 
 import math
 from collections.abc import Sequence

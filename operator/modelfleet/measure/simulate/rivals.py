@@ -25,7 +25,7 @@ class _Periodic:
         return min(max(self._wanted(sample, current), self._fewest), self._most)
 
     def _watch(self, sample: Sample) -> None:
-        """Sees every round, for a policy whose metrics keep a maximum."""
+        """Take in every round, for a policy whose metrics keep a maximum."""
 
     def _wanted(self, sample: Sample, current: int) -> int:
         raise NotImplementedError
@@ -61,7 +61,7 @@ class _Window:
 
 
 class Keda(_Periodic):
-    """The fleet's waiting requests over 5, through an HPA with its default behaviour."""
+    """Wants a replica for every 5 waiting requests, through an HPA with its default behaviour."""
 
     _TOLERANCE = 0.1
 
@@ -102,7 +102,7 @@ class Hpa(Keda):
 
 
 class KubeAi(_Periodic):
-    """The 10-minute mean of requests in flight, over 100. It shrinks once that has held for 30 s."""
+    """Wants a replica for every 100 requests in flight, as a 10-minute mean. It waits 30 s to shrink."""
 
     period_seconds = 10
 
@@ -119,7 +119,7 @@ class KubeAi(_Periodic):
 
 
 class LlmD(_Periodic):
-    """The saturation analyser, on each pod's peaks of the last minute: one replica more or fewer."""
+    """llm-d's saturation analyser, which adds or removes one replica by the pods' peaks in a minute."""
 
     period_seconds = 30
     _KV, _QUEUE, _SPARE_KV, _SPARE_QUEUE = 0.8, 5, 0.1, 3

@@ -1,4 +1,4 @@
-"""The gateway, the replicas and an autoscaler, run through a trace."""
+"""Runs a simulated gateway, replicas and an autoscaler through a trace."""
 
 import math
 from collections import deque
@@ -10,7 +10,7 @@ from modelfleet.measure.simulate.engine import SimulatedEngine, SimulatedRequest
 from modelfleet.scaling.load import ROUND_SECONDS, GatewayLoad, PodLoad, Sample, TokenRates
 
 Policy = Callable[[Sample, int], int]
-"""From a round's load and the present replicas, starting ones included, to the replicas wanted."""
+"""Returns the replicas wanted, given a round's load and the present count, including starting ones."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Setting:
 class GpuUsage:
     seconds: float = 0
     replica_seconds: float = 0
-    """From when each is asked for until it has drained."""
+    """The replicas' total time, each from when it is asked for until it has drained."""
     changes: list[tuple[float, int]] = field(default_factory=list)
     """Each time that the wanted count changed, and to what. The first is at 0."""
 
@@ -39,7 +39,7 @@ class _Replica:
     engine: SimulatedEngine
     is_draining: bool = False
     prompt_tokens: int = 0
-    """With the line below, its counters at the last round."""
+    """This and `generated_tokens` are the engine's counters at the last round."""
     generated_tokens: int = 0
 
 
@@ -51,7 +51,7 @@ class Simulation:
         """When each of the replicas ends its step."""
         self._ready: list[_Replica] = []
         self._routing_loads: list[float] = []
-        """Of each of the replicas; infinite for one that takes no request."""
+        """Each replica's load as the gateway weighs it, or infinity if it takes no request."""
         self._starting: deque[float] = deque()
         self._held: deque[SimulatedRequest] = deque()
         self._live_since = -math.inf
@@ -61,7 +61,7 @@ class Simulation:
             self._start_replica()
 
     def run(self, jobs: Sequence[SimulatedRequest]) -> GpuUsage:
-        """Fills in each job's times. They are in order of arrival."""
+        """Run the jobs, which must be in order of arrival, and fill in their times."""
         now, next_round, index, due = 0.0, float(ROUND_SECONDS), 0, self._due
         while index < len(jobs) or self._held or min(due, default=math.inf) < math.inf:
             step_end = min(due, default=math.inf)

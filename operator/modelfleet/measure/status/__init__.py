@@ -1,1 +1,1 @@
-"""The six numbers of each service."""
+"""Reads each service's latency, prefix hits, KV and GPU use, queue and cost."""

@@ -1,4 +1,4 @@
-"""The fleet's metrics with no Prometheus: every pod is watched for a few seconds, through port-forwards."""
+"""Reads the fleet's metrics without Prometheus, by watching every pod through a port-forward."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,29 +9,27 @@ import aiohttp
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
-from modelfleet.api.names import COMPONENT_LABEL
 from modelfleet.kube.client import ApiError, Kube
 from modelfleet.kube.tunnel import Tunnel, tunnel_to
 from modelfleet.measure.cluster import DCGM_PORT, DCGM_SELECTORS, is_ready, ready_pods
-from modelfleet.measure.status.inventory import CHART, Inventory
+from modelfleet.measure.status.inventory import Inventory
 from modelfleet.measure.status.numbers import COUNTERS, Observed
 from modelfleet.runtimes.base import PORT
+from modelfleet.telemetry.gateway_load import GATEWAY_ADMIN_PORT, GATEWAY_SELECTOR
 from modelfleet.telemetry.readings import Reading
 from modelfleet.telemetry.sampler import Sampler
 
-_GATEWAY = f"{CHART},{COMPONENT_LABEL}=gateway"
-_GATEWAY_PORT = 9090
 _SAMPLES = 8
 
 Watched = tuple[Json, Tunnel, str]
 
 
-async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[ServiceKey, Observed]:
-    ready = {s.key: [pod for pod in fleet.pods[s.key] if is_ready(pod)] for s in fleet.services}
-    on_gpus = [pod for s in fleet.services if not s.on_cpu for pod in ready[s.key]]
+async def watch_pods(kube: Kube, inventory: Inventory, seconds: float) -> dict[ServiceKey, Observed]:
+    ready = {s.key: [pod for pod in inventory.pods[s.key] if is_ready(pod)] for s in inventory.services}
+    on_gpus = [pod for s in inventory.services if not s.on_cpu for pod in ready[s.key]]
     nodes = {pod["spec"].get("nodeName") for pod in on_gpus}
-    gateway_pods = await _find(kube, fleet, "gateway", [_GATEWAY])
-    exporter_pods = await _find(kube, fleet, "DCGM exporter", DCGM_SELECTORS) if nodes else []
+    gateway_pods = await _find(kube, inventory, "gateway", [GATEWAY_SELECTOR])
+    exporter_pods = await _find(kube, inventory, "DCGM exporter", DCGM_SELECTORS) if nodes else []
 
     async with AsyncExitStack() as stack:
 
@@ -39,8 +37,8 @@ async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[Servi
             tunnels = [await stack.enter_async_context(tunnel_to(kube, pod, port)) for pod in pods]
             return [(pod, tunnel, tunnel.url + path) for pod, tunnel in zip(pods, tunnels, strict=True)]
 
-        engines = {s.key: await reach(ready[s.key], PORT, s.metrics_path) for s in fleet.services}
-        gateways = await reach(gateway_pods, _GATEWAY_PORT)
+        engines = {s.key: await reach(ready[s.key], PORT, s.metrics_path) for s in inventory.services}
+        gateways = await reach(gateway_pods, GATEWAY_ADMIN_PORT)
         exporters = await reach([p for p in exporter_pods if p["spec"].get("nodeName") in nodes], DCGM_PORT)
         watched = [*(one for group in engines.values() for one in group), *gateways, *exporters]
         session = await stack.enter_async_context(
@@ -54,7 +52,7 @@ async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[Servi
     if silent := [(pod, tunnel) for pod, tunnel, url in watched if url not in read]:
         pod, tunnel = silent[0]
         cause = f"{pod['metadata']['name']}: {tunnel.fault or 'It exports none that are known.'}"
-        fleet.notes.append(f"{len(silent)} of {len(watched)} pods gave no metrics. {cause}")
+        inventory.notes.append(f"{len(silent)} of {len(watched)} pods gave no metrics. {cause}")
 
     def readings(group: Sequence[Watched]) -> list[Reading]:
         return [read[url] for *_, url in group if url in read]
@@ -69,7 +67,7 @@ async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[Servi
             gpus=[
                 one.only(namespace=key.namespace, pod=pod["metadata"]["name"])
                 for one in readings(exporters)
-                for pod in fleet.pods[key]
+                for pod in inventory.pods[key]
             ],
             engine_ages_seconds=[_age_seconds(pod) for pod, _, url in group if url in read],
         )
@@ -77,19 +75,19 @@ async def watch_pods(kube: Kube, fleet: Inventory, seconds: float) -> dict[Servi
     }
 
 
-async def _find(kube: Kube, fleet: Inventory, what: str, selectors: Sequence[str]) -> list[Json]:
+async def _find(kube: Kube, inventory: Inventory, what: str, selectors: Sequence[str]) -> list[Json]:
     try:
         pods = await ready_pods(kube, selectors)
     except ApiError as error:
-        fleet.notes.append(f"The {what}'s pods can't be listed (HTTP {error.status}). Try --prometheus.")
+        inventory.notes.append(f"The {what}'s pods can't be listed (HTTP {error.status}). Try --prometheus.")
         return []
     if not pods:
-        fleet.notes.append(f"No {what} pod is ready, so its figures are unknown.")
+        inventory.notes.append(f"No {what} pod is ready, so its figures are unknown.")
     return pods
 
 
 def _age_seconds(pod: Json) -> float:
-    """Of the engine's process, whose counters start with it."""
+    """Return the age of the engine's process, whose counters start with it."""
     states = [one["state"] for one in pod["status"].get("containerStatuses", []) if one["name"] == "engine"]
     started = next((state.get("running", {}).get("startedAt") for state in states), None)
     return (

@@ -1,4 +1,4 @@
-"""What the API server says of the fleet: its services, their pods, and the chart's prices."""
+"""Reads the fleet's services, their pods and the chart's prices from the API server."""
 
 import asyncio
 from collections import defaultdict
@@ -18,7 +18,7 @@ from modelfleet.kube.client import ApiError, Kube
 from modelfleet.measure.cluster import LiveService, find_service
 from modelfleet.measure.errors import MeasureError
 
-CHART = "app.kubernetes.io/name=modelfleet"
+_CHART = "app.kubernetes.io/name=modelfleet"
 _CONFIG_MAPS = Kind("", "v1", "configmaps")
 
 
@@ -26,14 +26,14 @@ _CONFIG_MAPS = Kind("", "v1", "configmaps")
 class Inventory:
     services: list[LiveService]
     pods: dict[ServiceKey, list[Json]]
-    """Engines only."""
+    """Each service's engine pods."""
     revisions: dict[ServiceKey, list[Json]]
     notes: list[str] = field(default_factory=list)
-    """Why something is unknown."""
+    """Warnings that say why a figure is unknown."""
 
 
 async def take_inventory(kube: Kube, namespace: str | None, name: str | None) -> Inventory:
-    """With neither, every namespace."""
+    """Read one service, a namespace's services, or with neither given those of every namespace."""
     if name:
         services = [await find_service(kube, name, namespace)]
         namespace = services[0].key.namespace
@@ -57,8 +57,8 @@ async def take_inventory(kube: Kube, namespace: str | None, name: str | None) ->
 
 
 async def installed_settings(kube: Kube) -> Settings | None:
-    """The chart's values, where the user may read them."""
+    """Return the installed chart's values, or None if the user can't read them."""
     with suppress(ApiError, ValueError, LookupError, yaml.YAMLError):
-        found = await kube.list(_CONFIG_MAPS, labelSelector=f"{CHART},{COMPONENT_LABEL}=operator")
+        found = await kube.list(_CONFIG_MAPS, labelSelector=f"{_CHART},{COMPONENT_LABEL}=operator")
         return Settings.model_validate(yaml.safe_load(found[0]["data"]["values.yaml"]))
     return None

@@ -1,4 +1,4 @@
-"""A service's six numbers, from its pods' metrics. What is unknown is None, never zero."""
+"""Works out a service's figures from its pods' metrics. What is unknown is None, never zero."""
 
 import math
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from modelfleet.api.base import Record
+from modelfleet.api.status import RevisionStatus
 from modelfleet.decide.holdings import Holdings
 from modelfleet.measure.arithmetic import known_total, mean, ratio
 from modelfleet.measure.cluster import LiveService
@@ -40,7 +41,7 @@ class Observed:
     gateways: Sequence[Reading] = ()
     gpus: Sequence[Reading] = ()
     engine_ages_seconds: Sequence[float] | None = None
-    """Of each of `engines`, where their counters are as the pods gave them."""
+    """The age of each of `engines`. It is None with Prometheus, which gives only the counters' gains."""
 
 
 class KeyUse(Record):
@@ -48,7 +49,7 @@ class KeyUse(Record):
     requests: float
     tokens: float
     share: float
-    """Of the tokens that went through the gateway."""
+    """The key's share of the tokens that went through the gateway."""
     cost_per_hour: float | None
     cost_per_request: float | None
 
@@ -60,8 +61,9 @@ class Numbers(Record):
     ready_replicas: int
     desired_replicas: int | None
     gpus: int
+    revisions: list[RevisionStatus] = Field([])
     since_start: bool = False
-    """The window had no traffic, so latency, rates and unit costs cover the pods' whole lives."""
+    """Whether the window had no traffic, so that latency, rates and unit costs cover the pods' lives."""
     ttft_p99_seconds: float | None = None
     tpot_p99_seconds: float | None = None
     prefix_hit_rate: float | None = None
@@ -78,14 +80,19 @@ class Numbers(Record):
     binding_limit_remedy: str | None = None
 
 
-def numbers_of(service: LiveService, holdings: Holdings, seen: Observed) -> Numbers:
-    status, engines = service.status, seen.engines
+def numbers_of(service: LiveService, holdings: Holdings, observed: Observed) -> Numbers:
+    status, engines = service.status, observed.engines
     waiting = known_total(mean(engine.summed(*names.WAITING)) for engine in engines)
-    held = known_total(mean(gateway.summed(names.GATEWAY_HELD)) for gateway in seen.gateways)
+    held = known_total(mean(gateway.summed(names.GATEWAY_HELD)) for gateway in observed.gateways)
     most = status.plan.max_num_seqs if status.plan else None
     limit = binding_limit(engines, held=held or 0, max_num_seqs=most, on_cpu=service.on_cpu)
     busy = mean(
-        [value for gpus in seen.gpus for series in gpus.first_of(names.GPU_BUSY) for value in series.values]
+        [
+            value
+            for gpus in observed.gpus
+            for series in gpus.first_of(names.GPU_BUSY)
+            for value in series.values
+        ]
     )
     is_queue_known = waiting is not None or not status.ready_replicas
     return Numbers(
@@ -95,6 +102,7 @@ def numbers_of(service: LiveService, holdings: Holdings, seen: Observed) -> Numb
         ready_replicas=status.ready_replicas,
         desired_replicas=status.scaling.desired_replicas if status.scaling else None,
         gpus=holdings.gpus,
+        revisions=status.revisions,
         kv_utilization=mean([value for engine in engines for value in engine.highest(*names.KV_USED)]),
         gpu_utilization=ratio(busy, 100),
         queue_length=known_total([waiting, held]) if is_queue_known or held else None,
@@ -102,12 +110,12 @@ def numbers_of(service: LiveService, holdings: Holdings, seen: Observed) -> Numb
         binding_limit=limit.name if limit else None,
         binding_limit_evidence=limit.evidence if limit else None,
         binding_limit_remedy=limit.remedy if limit else None,
-        **_from_counters(holdings, seen),
+        **_from_counters(holdings, observed),
     )
 
 
 def quantile(share: float, readings: Sequence[Reading], *bucket_names: str) -> float | None:
-    """As Prometheus estimates it: evenly spread inside a bucket, and no higher than the last bound."""
+    """Estimate a quantile as Prometheus does: evenly within a bucket, and no higher than the last bound."""
     below: dict[float, float] = {}
     for series in (series for reading in readings for series in reading.first_of(*bucket_names)):
         try:
@@ -126,22 +134,23 @@ def quantile(share: float, readings: Sequence[Reading], *bucket_names: str) -> f
     return None
 
 
-def _from_counters(holdings: Holdings, seen: Observed) -> dict[str, Any]:
+def _from_counters(holdings: Holdings, observed: Observed) -> dict[str, Any]:
     # A pod that is loading or can't be read has no reading, and costs all the same.
     pod_seconds = (
-        sum(e.seconds for e in seen.engines) + max(0, holdings.pods - len(seen.engines)) * seen.seconds
+        sum(e.seconds for e in observed.engines)
+        + max(0, holdings.pods - len(observed.engines)) * observed.seconds
     )
     figures: dict[str, Any] = {}
-    if (ages := seen.engine_ages_seconds) is not None and not _had_traffic(seen):
+    if (ages := observed.engine_ages_seconds) is not None and not _had_traffic(observed):
         lifetime = replace(
-            seen,
-            engines=[engine.since_start() for engine in seen.engines],
-            gateways=[gateway.since_start() for gateway in seen.gateways],
+            observed,
+            engines=[engine.since_start() for engine in observed.engines],
+            gateways=[gateway.since_start() for gateway in observed.gateways],
         )
         if _had_traffic(lifetime):
-            seen, pod_seconds, figures = lifetime, sum(ages), {"since_start": True}
+            observed, pod_seconds, figures = lifetime, sum(ages), {"since_start": True}
 
-    engines, gateways = seen.engines, seen.gateways
+    engines, gateways = observed.engines, observed.gateways
     price = ratio(holdings.cost_per_hour, holdings.pods)
     cost = None if price is None or not pod_seconds else price * pod_seconds / 3600
     ended, outcomes = _by(engines, "finished_reason", _ENGINE_ENDED), _by(gateways, "outcome", _ENDED)
@@ -159,8 +168,8 @@ def _from_counters(holdings: Holdings, seen: Observed) -> dict[str, Any]:
     }
 
 
-def _had_traffic(seen: Observed) -> bool:
-    return bool(_sum(seen.engines, [_ENGINE_ENDED]) or _sum(seen.gateways, [_ENDED]))
+def _had_traffic(observed: Observed) -> bool:
+    return bool(_sum(observed.engines, [_ENGINE_ENDED]) or _sum(observed.gateways, [_ENDED]))
 
 
 def _keys(gateways: Sequence[Reading], per_hour: float | None, per_token: float | None) -> list[KeyUse]:

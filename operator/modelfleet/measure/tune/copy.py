@@ -1,4 +1,4 @@
-"""The objects of a scratch copy."""
+"""Builds the Kubernetes objects of a service's scratch copy."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ LEASE_SECONDS = 600
 def scratch_service(
     live: LiveService, plan: Plan, name: str, limits: EngineLimits, services: Sequence[Json]
 ) -> Json:
-    """One replica of what runs now: the same commit, image, card and context."""
+    """Return a service with one replica of what runs now: the same commit, image, card and context."""
     given, status = live.resource["spec"], live.status
     spec = {
         key: value for key, value in given.items() if key not in ("autoscaling", "qualityGate", "rollout")
@@ -38,7 +38,7 @@ def scratch_service(
 
 
 def _harmless(pod: Json, services: Sequence[Json]) -> Json:
-    """So that it evicts no other pod, and no Service of the user's sends it live traffic."""
+    """Drop the priority and any selected labels, so the copy evicts no pod and gets no live traffic."""
     labels = pod.get("labels", {})
     selectors = [service["spec"].get("selector") or {} for service in services]
     selected = {
@@ -49,7 +49,7 @@ def _harmless(pod: Json, services: Sequence[Json]) -> Json:
 
 
 def lease_job(live: LiveService, name: str) -> Json:
-    """The copy's owner, for when this process is killed outright or its laptop shuts.
+    """Return a Job that owns the copy, and removes it if this process is killed or its laptop shuts.
 
     It runs no pod and completes at once. Kubernetes deletes it, and so the copy, when its time to live
     is no longer extended.

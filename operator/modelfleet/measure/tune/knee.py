@@ -1,4 +1,4 @@
-"""What a sweep measured, and the setting that it picks."""
+"""Holds what a sweep measured, and picks the best setting: the knee."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -11,7 +11,7 @@ from modelfleet.measure.bench.record import BenchRecord, Objective
 Level = Literal["low", "target", "saturating"]
 
 WITHIN_SLO = 0.99
-"""The share of requests that makes a run inside the SLO."""
+"""A run is inside the SLO if at least this share of its requests are."""
 NOISE = 0.05
 """Throughputs this close count as equal."""
 
@@ -28,7 +28,7 @@ class TuningTrial(Record):
     limits: EngineLimits
     runs: dict[Level, BenchRecord] = Field({})
     error: str | None = None
-    """Why it has no runs, or not all."""
+    """Why some or all of its runs are missing."""
 
     @property
     def qualifies(self) -> bool:
@@ -36,7 +36,7 @@ class TuningTrial(Record):
 
     @property
     def best_run(self) -> BenchRecord | None:
-        """The one with the most throughput inside the SLO."""
+        """The run with the most throughput inside the SLO."""
         inside = filter(is_inside, self.runs.values())
         return max(inside, key=lambda run: run.output_tokens_per_second, default=None)
 
@@ -61,7 +61,7 @@ def is_inside(run: BenchRecord) -> bool:
 
 
 def find_knee(trials: Sequence[TuningTrial], current: EngineLimits) -> TuningTrial | None:
-    """Of the settings that meet the SLO at the target load, the one with the most throughput inside it.
+    """Pick the setting with the most throughput inside the SLO, of those that meet it at the target load.
 
     At a fixed rate they all deliver the same, so the spare capacity decides; then the least change.
     """
@@ -82,7 +82,7 @@ def _inside_slo(trial: TuningTrial) -> float:
 
 
 def _capacity(trial: TuningTrial) -> float:
-    """Saturated throughput, if streams keep their pace. First tokens can't: overload queues them."""
+    """Return the saturated throughput, or 0 if streams slow down. Overload always delays first tokens."""
     run = trial.runs.get("saturating")
     if run is None:
         return 0

@@ -1,4 +1,4 @@
-"""Throughput against latency, as inline SVG."""
+"""Plots throughput against latency, as inline SVG."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""A sweep as one HTML file, with no script and nothing to fetch."""
+"""Writes a sweep as one HTML file, with no script and nothing to fetch."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -13,7 +13,7 @@ from modelfleet.measure.wording import UNKNOWN, number_text, seconds_text, share
 
 COLUMNS = ("Tokens/s", "First token p99", "Per token p99", "In SLO", "Failed", "Held back by")
 
-# Told apart with the commoner kinds of colour blindness.
+# These can be told apart with the commoner kinds of colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """

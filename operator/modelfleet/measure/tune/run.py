@@ -1,4 +1,4 @@
-"""A sweep of a live service, from reading it to removing its copy."""
+"""Sweeps a live service, from reading it to removing its copy."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -33,24 +33,24 @@ class TuneOptions:
     start_seconds: float
 
 
-def new_tuning(live: LiveService, wishes: TuneOptions) -> tuple[Tuning, Plan]:
+def new_tuning(live: LiveService, options: TuneOptions) -> tuple[Tuning, Plan]:
     if (plan := live.status.plan) is None:
         raise MeasureError(f"{live.key} has no plan yet. See: kubectl describe mfs {live.key.name}")
-    slo = wishes.slo.over(live.slo)
+    slo = options.slo.over(live.slo)
     if not slo.is_set:
         raise MeasureError(f"{live.key} has no spec.slo to tune for. Give --slo-ttft, --slo-tpot or both.")
     current = EngineLimits(max_num_seqs=plan.max_num_seqs, max_num_batched_tokens=plan.max_num_batched_tokens)
     return Tuning(service=str(live.key), slo=slo, current=current), plan
 
 
-def target_load(live: LiveService, plan: Plan, wishes: TuneOptions) -> Workload:
-    workload, demand = wishes.workload, read_demand(live.spec).within(plan.max_model_len * 4 // 5)
+def target_load(live: LiveService, plan: Plan, options: TuneOptions) -> Workload:
+    workload, demand = options.workload, read_demand(live.spec).within(plan.max_model_len * 4 // 5)
     if not (workload.concurrency or workload.rate):
         concurrency, rate = peak_of_one_replica(demand, plan)
         workload = replace(workload, concurrency=concurrency, rate=rate)
     prompt, output = Lengths.around(demand.prompt_tokens), Lengths.around(demand.output_tokens)
     return replace(
-        workload, prompt_tokens=wishes.prompt_tokens or prompt, output_tokens=wishes.output_tokens or output
+        workload, prompt_tokens=options.prompt_tokens or prompt, output_tokens=options.output_tokens or output
     )
 
 
@@ -59,11 +59,11 @@ async def run_tuning(
     live: LiveService,
     plan: Plan,
     tuning: Tuning,
-    wishes: TuneOptions,
+    options: TuneOptions,
     tell: Callable[[str], None],
     progress: Progress,
 ) -> None:
-    loads = loads_around(target_load(live, plan, wishes), wishes.overload)
+    loads = loads_around(target_load(live, plan, options), options.overload)
     check_fit(loads["target"], plan.max_model_len)
     sequences, tokens = values_around(tuning.current)
     scratch = Scratch(kube, live, plan, tell)
@@ -72,7 +72,7 @@ async def run_tuning(
         runs: dict[Level, BenchRecord] = {}
         tell(f"Starting it with {limits}.")
         try:
-            async with scratch.serving(limits, wishes.start_seconds) as target:
+            async with scratch.serving(limits, options.start_seconds) as target:
                 for level, workload in loads.items():
                     with progress(f"{level} load", workload.total) as advance:
                         runs[level] = await run_bench(target, workload, tuning.slo, advance)
@@ -81,4 +81,4 @@ async def run_tuning(
         return TuningTrial(limits=limits, runs=runs)
 
     async with scratch.existing(tuning.current):
-        await sweep(tuning, wishes.sequences or sequences, wishes.tokens or tokens, measure)
+        await sweep(tuning, options.sequences or sequences, options.tokens or tokens, measure)

@@ -1,4 +1,4 @@
-"""A scratch copy of a service: made, set to each pair of limits, and always removed."""
+"""Makes a scratch copy of a service, sets it to each pair of limits, and always removes it."""
 
 import asyncio
 import secrets
@@ -36,6 +36,7 @@ class Scratch:
 
     @asynccontextmanager
     async def existing(self, limits: EngineLimits) -> AsyncIterator[None]:
+        """Create the copy, and remove it when the block ends, even if the task is cancelled."""
         services = await self._kube.list(kinds.SERVICES, self.key.namespace)
         body = scratch_service(self._live, self._plan, self.key.name, limits, services)
         renewing = asyncio.create_task(self._keep_renewing())
@@ -53,7 +54,7 @@ class Scratch:
 
     @asynccontextmanager
     async def serving(self, limits: EngineLimits, start_seconds: float) -> AsyncIterator[BenchTarget]:
-        """Raises MeasureError where it does not start with these limits."""
+        """Set these limits and yield the copy once it serves. Raise MeasureError if it does not start."""
         await self._kube.merge(kinds.INFERENCE_SERVICES, *self.key, {"spec": {"engine": limits.to_json()}})
         copy, pod = await self._started(start_seconds)
         async with tunnel_to(self._kube, pod, PORT) as tunnel:

@@ -1,4 +1,4 @@
-"""The order of a sweep, its loads, and its verdict."""
+"""Chooses a sweep's loads and the order of its settings, and gives its verdict."""
 
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ _FEWEST_TOKENS = 16
 
 
 def peak_of_one_replica(demand: Demand, plan: Plan) -> tuple[int | None, float | None]:
-    """A concurrency or a rate, whichever the manifest speaks in."""
+    """Return one replica's share of the peak as (concurrency, rate), with only the one the spec uses."""
     replicas = max(1, plan.replicas)
     if demand.qps:
         return None, demand.qps * demand.peak_factor / replicas
@@ -51,7 +51,10 @@ async def sweep(
     tokens: Sequence[int],
     measure: Callable[[EngineLimits], Awaitable[TuningTrial]],
 ) -> None:
-    """Adds to `tuning` as it goes, so that an interruption loses no trial."""
+    """Try the current limits, then each sequence limit, then each token budget at the best of those.
+
+    Each trial is added to `tuning` at once, so that an interruption loses none.
+    """
 
     async def try_out(max_num_seqs: int, budget_tokens: int) -> None:
         limits = EngineLimits(max_num_seqs=max_num_seqs, max_num_batched_tokens=budget_tokens)

@@ -1,0 +1,38 @@
+"""The arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class OutputFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+OutputOption = Annotated[
+    OutputFormat, typer.Option("--output", "-o", help="Print text for people, or JSON for scripts.")
+]
+
+FileArgument = Annotated[
+    Path, typer.Argument(help="A YAML or JSON file of InferenceServices, or - for stdin.", metavar="FILE")
+]
+NameOption = Annotated[str | None, typer.Option(help="Use only the service with this name in the file.")]
+ModelConfigOption = Annotated[
+    Path | None,
+    typer.Option(help="Read the model from this config.json, folder or GGUF file instead of the hub."),
+]
+DraftConfigOption = Annotated[
+    Path | None,
+    typer.Option(help="Read the speculative draft model from this config.json, folder or GGUF file."),
+]
+
+URL_HELP = "The endpoint's OpenAI base URL, such as http://localhost:8080/default/v1."
+ModelOption = Annotated[
+    str | None, typer.Option(help="The model to ask for. It may be left out if the endpoint serves only one.")
+]
+ApiKeyOption = Annotated[
+    str | None, typer.Option(envvar="OPENAI_API_KEY", help="The endpoint's API key, sent as a bearer token.")
+]
