@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
+from modelfleet.telemetry.exposition import parse_lines
+
 _ANSWER_SECONDS = 30
 _LOAD_SECONDS = 3600
 _HEADER_MEBIBYTES = 64  # The inspection refuses a longer header.
-_LLAMACPP_REQUESTS = re.compile(r"^llamacpp:requests_(?:processing|deferred) (\S+)$", re.MULTILINE)
+_LLAMACPP_REQUESTS = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
 
 
 class Unservable(Exception):
@@ -42,7 +43,8 @@ class LlamaCpp:
         return bool(_call(f"{self.url}/health"))
 
     def is_drained(self) -> bool:
-        return not any(map(float, _LLAMACPP_REQUESTS.findall(_call(f"{self.url}/metrics"))))
+        samples = parse_lines(_call(f"{self.url}/metrics"))
+        return not any(count for name, _, count in samples if name in _LLAMACPP_REQUESTS)
 
 
 @dataclass(frozen=True)
