@@ -41,6 +41,10 @@ spec:
       type: string
       jsonPath: .status.state
       priority: 0
+    - name: Serving
+      type: string
+      jsonPath: .status.revisions[?(@.readyReplicas>0)].model
+      priority: 0
     - name: Runtime
       type: string
       jsonPath: .status.plan.runtime
@@ -633,11 +637,11 @@ spec:
                 type: string
                 description: '`Ready`, `ScaledToZero`, or the reason of the Stalled or Reconciling condition.'
               conditions:
-                description: Ready, Reconciling, Stalled and UpToDate.
+                description: Ready, Reconciling, Stalled, Degraded and UpToDate.
                 items:
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled or UpToDate.
+                      description: Ready, Reconciling, Stalled, Degraded or UpToDate.
                       type: string
                     status:
                       description: Whether it holds.
@@ -877,6 +881,9 @@ spec:
                   message:
                     description: The figures at the time of that decision.
                     type: string
+                  revision:
+                    type: string
+                    description: The revision whose replicas desiredReplicas counts.
                   lastScaleTime:
                     format: date-time
                     type: string

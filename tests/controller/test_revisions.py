@@ -1,4 +1,10 @@
+import time
+from contextlib import nullcontext
+
+import pytest
+
 from tests.controller.harness import COMMIT, ON_CPU, condition, report_of, revision_of
+from tests.controller.kubelet import eager_kubelet
 from tests.models import SMOLLM
 
 EDITED = ON_CPU | {"engine": {"maxModelLen": 512}}
@@ -55,3 +61,30 @@ def test_a_spec_that_cannot_be_planned_leaves_the_old_revision_serving_and_scali
     assert "engine.maxModelLen" in condition(status, "Stalled")["message"]
     assert condition(status, "Ready")["status"] == "True"
     assert namespace.replicas() == {old: 2}
+
+
+def test_after_a_typo_in_the_model_status_names_the_one_that_answers(namespace):
+    name = revision_of(namespace.serve())
+    namespace.apply(ON_CPU | {"model": "test/smolllm"})
+    status = namespace.state("Inspecting")
+    assert [(r["name"], r["model"], r["readyReplicas"]) for r in status["revisions"]] == [
+        (name, "test/smollm", 1)
+    ]
+    assert "still test/smollm." in condition(status, "Ready")["message"]
+    assert " test/smollm " in namespace.kubectl("get", "mfs").stdout
+
+
+@pytest.mark.parametrize("new_pods_start", [False, True])
+def test_quick_edits_never_surge_past_a_quarter(namespace, new_pods_start):
+    spec = ON_CPU | {"replicas": 4}
+    with eager_kubelet(namespace):
+        namespace.apply(spec)
+        namespace.status_when(lambda status: status["readyReplicas"] == 4)
+    counts = []
+    with eager_kubelet(namespace) if new_pods_start else nullcontext():
+        for tokens in range(500, 515):
+            namespace.apply(spec | {"engine": {"maxModelLen": tokens}})
+            counts.append(len(namespace.items("pods", "-l", "modelfleet.dev/revision")))
+            time.sleep(0.1)
+        namespace.status_when(lambda status: status["replicas"] == 5 or status["state"] == "Ready")
+    assert max(counts) <= 5

@@ -62,3 +62,15 @@ def test_the_log_of_an_engine_that_took_requests_stays_out_of_status(namespace):
     message = condition(namespace.state("EngineCrashed"), "Stalled")["message"]
     assert "a prompt" not in message + namespace.kubectl("get", "events").stdout
     assert "kubectl logs" in message
+
+
+def test_a_revision_that_crashes_on_probation_is_undone(namespace):
+    old = revision_of(namespace.serve())
+    namespace.apply(EDITED)
+    pod = namespace.start_pod()
+    wait_for("the old revision to retire", lambda: old not in namespace.replicas())
+
+    namespace.set_container(pod, unready_since(0), **crashed())
+
+    assert "restarted 3 times" in condition(namespace.state("RolledBack"), "Stalled")["message"]
+    wait_for("the old revision to return", lambda: namespace.replicas() == {old: 1})

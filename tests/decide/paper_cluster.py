@@ -8,8 +8,10 @@ from datetime import UTC, datetime, timedelta
 from modelfleet.api import kinds
 from modelfleet.api.names import REVISION_LABEL
 from modelfleet.api.settings import Settings
+from modelfleet.decide.conditions import events_between
+from modelfleet.decide.load_watch import Readings
 from modelfleet.decide.service import decide
-from modelfleet.decide.snapshot import ClusterCapacity, Snapshot
+from modelfleet.decide.snapshot import Children, ClusterCapacity, Snapshot
 from modelfleet.decide.writes import Apply, Merge
 from tests.sizing.cases import node
 
@@ -25,6 +27,7 @@ class PaperCluster:
         self.settings = Settings()
         self.now, self.status, self.pods = datetime(2026, 1, 1, tzinfo=UTC), {}, []
         self.objects, self.update = defaultdict(dict), None
+        self.readings, self.events = Readings(), []
         self.refuses = lambda body: False
         self.start = lambda pod: READY
         self._numbers = itertools.count()
@@ -49,6 +52,16 @@ class PaperCluster:
             for name, deployment in self.objects[kinds.DEPLOYMENTS].items()
         }
 
+    def wanted(self):
+        """Each Deployment's replicas, by its revision's number."""
+        return {
+            self.objects[kinds.REVISIONS][name]["revision"]: deployment["spec"]["replicas"]
+            for name, deployment in self.objects[kinds.DEPLOYMENTS].items()
+        }
+
+    def condition(self, kind):
+        return next(found for found in self.status["conditions"] if found["type"] == kind)
+
     def stamp(self, minutes_ahead=0):
         return (self.now + timedelta(minutes=minutes_ahead)).isoformat()
 
@@ -57,20 +70,23 @@ class PaperCluster:
         snapshot = Snapshot(
             resource={"metadata": meta, "spec": self.spec, "status": self.status},
             now=self.now,
-            stored_revisions=self.objects[kinds.REVISIONS],
-            deployments=self.objects[kinds.DEPLOYMENTS],
-            pods=self.pods,
+            children=Children(self.objects[kinds.REVISIONS], self.objects[kinds.DEPLOYMENTS], pods=self.pods),
+            readings=self.readings,
             capacity=ClusterCapacity(
                 [node(card, f"NVIDIA-{card}", n) for card, n in self.gpus.items()], [], []
             ),
             may_update=self.update is not None,
         )
-        outcome = decide(snapshot, self.settings)
-        self.status, self.update = outcome.status.to_json(), outcome.update
-        for write in outcome.writes:
+        decision = decide(snapshot, self.settings)
+        self.events += events_between(snapshot.status, decision.status) + decision.events
+        self.watch = decision.watch
+        self.status, self.update = decision.status.to_json(), decision.update
+        for write in decision.writes:
             self._write(write, self.objects[write.kind])
 
     def _write(self, write, stored):
+        if write.kind == kinds.PODS:
+            return
         if isinstance(write, Merge):
             live = stored[write.name]
             marks = live["metadata"]["annotations"] | write.patch["metadata"]["annotations"]

@@ -2,20 +2,12 @@ import pytest
 
 from modelfleet.api import kinds
 from modelfleet.api.settings import Settings
-from modelfleet.decide import target
-from modelfleet.model.config import facts_from_config
 from tests.decide.paper_cluster import READY, PaperCluster
-from tests.models import LLAMA_8B
 
 EDIT = {"engine": {"maxModelLen": 2048}}
 GATE = {"qualityGate": {"configMapRef": {"name": "evals"}}}
 SURGE_ONLY = {"rollout": {"strategy": "SurgeOnly"}}
 PATCHED = {"engineUpdates": "rolling", "runtimes": {"vllm": {"image": "vllm:patched"}}}
-
-
-@pytest.fixture(autouse=True)
-def inspected_model(monkeypatch):
-    monkeypatch.setattr(target, "_facts", lambda *_: (facts_from_config(LLAMA_8B), None))
 
 
 @pytest.mark.parametrize(("gpus", "old", "new"), [(4, 1, 2), (8, 1, 2), (8, 2, 1), (8, 4, 2), (4, 1, 4)])

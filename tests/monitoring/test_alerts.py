@@ -116,6 +116,16 @@ STORIES = {
         "StuckAtMaximum",
     ),
     "at the maximum, and coping": (operator(desired_replicas=4, max_replicas=4) | {HELD: steady(0)}, None),
+    "a crash loop": (
+        {f"modelfleet_service_degraded{{{CHAT}}}": "1 1 1 0 " * 30},
+        'ReplicasFailing,cause="failing"',
+    ),
+    "one crash": ({f"modelfleet_service_degraded{{{CHAT}}}": "0+0x97 1 0+0x20"}, None),
+    "most replicas never come": (
+        operator(ready_replicas=1, desired_replicas=4),
+        'ReplicasFailing,cause="unready"',
+    ),
+    "asleep": (operator(ready_replicas=0, desired_replicas=0, degraded=0), None),
     "still growing": (operator(desired_replicas=3, max_replicas=4) | {HELD: steady(9)}, None),
 }
 

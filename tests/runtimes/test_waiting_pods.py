@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from modelfleet.decide.problems import pod_trouble
-from modelfleet.decide.snapshot import Snapshot
+from modelfleet.decide.pod_problems import pod_problem
+from modelfleet.decide.snapshot import Workloads
 from tests.runtimes.rendering import Rendered
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -39,7 +39,7 @@ def pod(minutes, download, engine=PENDING, *, node="a", mounted=True, loading_mi
 
 
 def trouble(pod, *others):
-    return pod_trouble(Snapshot({}, NOW, pods=[pod, *others]), pod)
+    return pod_problem(Workloads({}, [pod, *others], NOW), pod)
 
 
 @pytest.mark.parametrize(("minutes", "is_stalled"), [(1, False), (30, False), (600, True)])

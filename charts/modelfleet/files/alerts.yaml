@@ -35,6 +35,23 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }}: {{ $value | humanizePercentage }} of requests time out or find the queue full."
           description: Check that its replicas are ready, then raise autoscaling.maxReplicas or autoscaling.headroom.
+      # A replica in a crash loop is ready now and then, so this takes the share of the time.
+      - alert: ModelfleetReplicasFailing
+        expr: avg_over_time(max by (namespace, inferenceservice) (modelfleet_service_degraded)[5m:30s]) > 0.5
+        for: 5m
+        labels: {severity: critical, cause: failing}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }}: most replicas crash or cannot start."
+          description: Run `kubectl describe mfs`. The Degraded condition gives the cause.
+      - alert: ModelfleetReplicasFailing
+        expr: |
+          max by (namespace, inferenceservice) (modelfleet_service_ready_replicas)
+          / max by (namespace, inferenceservice) (modelfleet_service_desired_replicas) < 0.5
+        for: 30m
+        labels: {severity: warning, cause: unready}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.inferenceservice }}: only {{ $value | humanizePercentage }} of the desired replicas are ready."
+          description: Run `kubectl describe mfs`. Its conditions and status.scaling.blocked say what the others wait for.
       - alert: ModelfleetKVPreemption
         expr: sum by (namespace, inferenceservice) (rate(vllm:num_preemptions_total{inferenceservice!=""}[5m])) > 0
         for: 10m

@@ -43,9 +43,10 @@ metadata:
   - apiGroups: [""]
     resources: [resourcequotas]
     verbs: [list]
+  # A Job says only in its Events why its pod was refused.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]
 {{- end }}
 {{- include "modelfleet.operatorRole" (list . (print $name "-nodes") "") }}
   - apiGroups: [""]

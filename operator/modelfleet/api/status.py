@@ -12,7 +12,7 @@ Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 
 class Condition(Record):
     type: str
-    """Ready, Reconciling, Stalled or UpToDate."""
+    """Ready, Reconciling, Stalled, Degraded or UpToDate."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -39,6 +39,8 @@ class Scaling(Record):
     """Why, in one word."""
     message: str
     """The figures at the time of that decision."""
+    revision: str | None = None
+    """The revision whose replicas desiredReplicas counts."""
     last_scale_time: Timestamp | None = None
     """When desiredReplicas last changed."""
     signals: list[str] | None = None
@@ -78,7 +80,7 @@ class Status(Record):
     conditions: list[Condition] = Field(
         [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
-    """Ready, Reconciling, Stalled and UpToDate."""
+    """Ready, Reconciling, Stalled, Degraded and UpToDate."""
     url: str | None = None
     """The OpenAI base URL, ending in /v1."""
     replicas: int = 0

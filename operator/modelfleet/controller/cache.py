@@ -1,4 +1,4 @@
-"""Each service's objects, as the watches and the answers to our own writes last showed them."""
+"""Holds each service's objects, as the watches and the answers to our own writes last showed them."""
 
 import json
 import re
@@ -19,21 +19,21 @@ Versions = dict[tuple[Kind, str], int]
 class _Entry(NamedTuple):
     version: int
     text: str
-    """JSON, which takes a fifth of the memory of the dicts."""
+    """The object as JSON, which takes a fifth of the memory of its dicts."""
 
 
 class ObjectCache:
-    """An object never goes back to an older version, so a decision always sees the writes before it."""
+    """Holds objects by service. None goes back to an older version, so a decision sees earlier writes."""
 
     def __init__(self) -> None:
         self._entries: dict[ServiceKey, dict[tuple[Kind, str], _Entry]] = {}
         self._deleted: dict[tuple[Kind, str, str], int] = {}
         self._deleted_earlier: dict[tuple[Kind, str, str], int] = {}
         self.doubted: set[ServiceKey] = set()
-        """Services to read from the API server before the next decision."""
+        """The services to read from the API server before the next decision."""
 
     def put(self, kind: Kind, item: Mapping[str, Any]) -> bool:
-        """Whether it is news."""
+        """Store the object. Return True if it is newer than the cached copy."""
         meta = item["metadata"]
         key, name, version = service_of(kind, meta), meta["name"], int(meta["resourceVersion"])
         known, place = self._entries.get(key, {}).get((kind, name)), (kind, key.namespace, name)
@@ -66,7 +66,7 @@ class ObjectCache:
         return set(self._entries)
 
     def correct(self, key: ServiceKey, before: Versions, found: Found) -> None:
-        """Takes a direct read in place of what was known `before` it began; later news stands."""
+        """Replace the versions known `before` a direct read with what it found. Later changes are kept."""
         for (kind, name), version in self.versions(key).items():
             if before.get((kind, name)) == version:
                 self._remove(key, kind, name)
@@ -75,7 +75,7 @@ class ObjectCache:
                 self.put(kind, item)
 
     def forget_old_deletions(self) -> None:
-        """A deletion is remembered so that a slow answer cannot bring the object back."""
+        """Forget deletions from before the last call. They are kept so a slow answer can't undo them."""
         self._deleted_earlier, self._deleted = self._deleted, {}
 
     def _remove(self, key: ServiceKey, kind: Kind, name: str) -> None:

@@ -17,7 +17,7 @@ _LONGEST_REUSE_SECONDS = 15
 
 
 class CapacityReader:
-    """Shares one reading for 20 times as long as it took, which bounds the cost on a large cluster."""
+    """Reads the cluster's capacity. One reading is shared for 20 times as long as it took, up to 15 s."""
 
     def __init__(self, kube: Kube, namespaces: Sequence[str] = ()) -> None:
         self._kube = kube
@@ -47,7 +47,7 @@ class CapacityReader:
             async for pod in self._kube.each_in(kinds.PODS, self._namespaces, fieldSelector=placed)
             if _takes_gpus(pod)
         ]
-        self._nodes = [_summary_of(node) async for node in self._kube.each(kinds.NODES)]
+        self._nodes = [node_summary(node) async for node in self._kube.each(kinds.NODES)]
         now = time.monotonic()
         self._expires_at = now + min(_REUSE_FACTOR * (now - started), _LONGEST_REUSE_SECONDS)
 
@@ -60,7 +60,7 @@ def _takes_gpus(pod: Json) -> bool:
 
 
 def _requests_of(pod: Json) -> Json:
-    """A large cluster's whole pods and nodes would not fit the operator's memory."""
+    """Keep only a pod's requests, since a large cluster's whole pods would not fit the operator's memory."""
     containers = {
         group: [
             {key: container[key] for key in ("resources", "restartPolicy") if key in container}
@@ -75,7 +75,8 @@ def _requests_of(pod: Json) -> Json:
     }
 
 
-def _summary_of(node: Json) -> Json:
+def node_summary(node: Json) -> Json:
+    """Keep only what the planner reads of a node."""
     return {
         "metadata": {key: node["metadata"].get(key) for key in ("name", "labels")},
         "spec": node.get("spec"),

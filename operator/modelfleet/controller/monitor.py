@@ -11,11 +11,9 @@ import aiohttp
 
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.settings import Settings
-from modelfleet.decide.load_watch import LoadWatch, ScrapeTarget
+from modelfleet.decide.load_watch import LoadWatch, Readings, ScrapeTarget
 from modelfleet.kube.client import Kube
-from modelfleet.scaling.history import LoadHistory
 from modelfleet.scaling.load import ROUND_SECONDS, GatewayLoad, PodLoad, Sample
-from modelfleet.scaling.replicas import choose_replicas
 from modelfleet.telemetry.gateway_load import Gateways
 from modelfleet.telemetry.scrape import Scraper
 
@@ -23,12 +21,6 @@ if TYPE_CHECKING:
     from modelfleet.telemetry.prometheus import FleetSeries, PrometheusClient
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Readings:
-    history: LoadHistory = field(default_factory=LoadHistory)
-    kv_cache_tokens: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -40,7 +32,7 @@ class _Followed:
 
 
 class Monitor:
-    """Each service's round is a task of its own, so that pods which hang delay no other service."""
+    """Samples every service's load. Each has its own task, so pods that hang delay no other service."""
 
     def __init__(
         self,
@@ -112,11 +104,13 @@ class Monitor:
 
     async def _sample(self, key: ServiceKey, followed: _Followed, gateway: GatewayLoad | None) -> None:
         try:
-            endpoints = followed.watch.endpoints
+            watch, endpoints = followed.watch, followed.watch.endpoints
             loads, fault = await self._read_pods(key, followed.scraper, endpoints)
             pods = {endpoint.pod: load for endpoint, load in zip(endpoints, loads, strict=True)}
-            sample = Sample(time.monotonic(), pods, gateway, bool(self._prometheus), fault)
-            if _take_in(followed, endpoints, sample):
+            sample = Sample(time.monotonic(), pods, gateway, bool(self._prometheus), fault, watch.old_pods())
+            before, followed.readings = followed.readings, watch.take_in(followed.readings, sample)
+            # A reconcile may have replaced the watch while the pods were read.
+            if followed.watch.needs_reconcile(before, followed.readings):
                 self._wake(key)
         except Exception:
             log.exception("%s: reading the load failed", key)
@@ -124,7 +118,7 @@ class Monitor:
     async def _read_pods(
         self, key: ServiceKey, scraper: Scraper, endpoints: list[ScrapeTarget]
     ) -> tuple[list[PodLoad | None], str]:
-        """With what to tell the user if none of them could be read."""
+        """Return each pod's load, and what to tell the user if none of them could be read."""
         if self._query is None or not endpoints:
             scraper.keep_only(endpoints)
             return await asyncio.gather(*map(scraper.read, endpoints)), "no replica reports its load"
@@ -132,19 +126,3 @@ class Monitor:
             return [None] * len(endpoints), "Prometheus does not answer"
         loads = [series.load(key.namespace, endpoint) for endpoint in endpoints]
         return loads, "Prometheus has no fresh series for any replica"
-
-
-def _take_in(followed: _Followed, endpoints: list[ScrapeTarget], sample: Sample) -> bool:
-    """Whether there is news."""
-    watch, before = followed.watch, followed.readings
-    history = before.history.adding(sample, watch.scale.replicas, watch.capacity, watch.spec.autoscaling)
-    capacities: dict[str, int] = {}
-    for endpoint in endpoints:
-        if (load := sample.pods[endpoint.pod]) and (tokens := load.kv_cache_tokens):
-            capacities[endpoint.revision] = min(tokens, capacities.get(endpoint.revision, tokens))
-    followed.readings = Readings(history, capacities or before.kv_cache_tokens)
-    return (
-        followed.readings.kv_cache_tokens != before.kv_cache_tokens
-        or history.signals != before.history.signals
-        or choose_replicas(watch.spec, watch.sizing, watch.scale, history) != watch.scale
-    )

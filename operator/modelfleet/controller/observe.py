@@ -8,38 +8,64 @@ from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.names import SERVICE_LABEL, label_value, service_name
 from modelfleet.controller.cache import Found, ObjectCache
-from modelfleet.decide.snapshot import Snapshot, is_owned_by
-from modelfleet.kube.client import Kube
+from modelfleet.decide.jobs import lacks_pod
+from modelfleet.decide.snapshot import Children, Snapshot, is_owned_by
+from modelfleet.kube.client import ApiError, Kube
 
 
 async def observe(kube: Kube, cache: ObjectCache, key: ServiceKey) -> Snapshot | None:
-    """None for a service that is gone or going: the garbage collector removes its children."""
+    """Take a service's snapshot. Return None if it is gone or going: its children are garbage-collected."""
     if key in cache.doubted:
         before = cache.versions(key)
         cache.correct(key, before, await _read(kube, key))
         cache.doubted.discard(key)
     found = cache.objects(key)
-    resource = next(iter(found[kinds.INFERENCE_SERVICES]), None)
-    if resource is None or "deletionTimestamp" in resource["metadata"]:
+    if (resource := _live_resource(found)) is None:
         return None
 
     def owned(kind: kinds.Kind) -> dict[str, Json]:
         uid = resource["metadata"]["uid"]
         return {item["metadata"]["name"]: item for item in found[kind] if is_owned_by(item, uid)}
 
-    name = service_name(key.name)
-    return Snapshot(
-        resource=resource,
-        now=datetime.now(UTC),
-        stored_revisions=owned(kinds.REVISIONS),
+    name, jobs = service_name(key.name), owned(kinds.JOBS)
+    podless = [job for job in jobs.values() if lacks_pod(job, found[kinds.PODS])]
+    children = Children(
+        revisions=owned(kinds.REVISIONS),
         deployments=owned(kinds.DEPLOYMENTS),
-        jobs=owned(kinds.JOBS),
+        jobs=jobs,
         budgets=owned(kinds.BUDGETS),
         policies=owned(kinds.POLICIES),
         pods=found[kinds.PODS],
         # The watches bring only Services with our label, and another's may have the name.
         service=owned(kinds.SERVICES).get(name) or await kube.get(kinds.SERVICES, key.namespace, name),
+        job_refusals={job["metadata"]["name"]: why for job in podless if (why := await _refusal(kube, job))},
     )
+    return Snapshot(resource, datetime.now(UTC), children)
+
+
+def cached_resource(cache: ObjectCache, key: ServiceKey) -> Snapshot | None:
+    """Take a snapshot with no children, which is enough to report a failure and needs no request."""
+    resource = _live_resource(cache.objects(key))
+    return Snapshot(resource, datetime.now(UTC)) if resource else None
+
+
+def _live_resource(found: Found) -> Json | None:
+    return next(
+        (r for r in found[kinds.INFERENCE_SERVICES] if "deletionTimestamp" not in r["metadata"]), None
+    )
+
+
+async def _refusal(kube: Kube, job: Json) -> str | None:
+    """Return the Job controller's last word on why it could not create a Job's pod."""
+    selector = f"involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
+    try:
+        events = await kube.list(kinds.EVENTS, job["metadata"]["namespace"], fieldSelector=selector)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return None  # Roles that were copied from an older chart don't allow this.
+    last: Json = max(events, key=lambda event: event.get("lastTimestamp") or "", default={})
+    return last.get("message")
 
 
 async def _read(kube: Kube, key: ServiceKey) -> Found:

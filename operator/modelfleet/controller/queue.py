@@ -16,7 +16,7 @@ _LONGEST_BACKOFF_SECONDS = 30
 log = logging.getLogger(__name__)
 
 Work = Callable[[ServiceKey], Awaitable[float | None]]
-"""Returns the seconds after which it wants the key again, if it does."""
+"""Works on one service, and returns the seconds after which to do so again, if any."""
 
 
 class WorkQueue:

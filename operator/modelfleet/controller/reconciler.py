@@ -1,4 +1,4 @@
-"""Observe, decide, act."""
+"""Reconciles one service: observes it, decides, writes, and reports the outcome on every exit."""
 
 import logging
 from collections.abc import Callable
@@ -8,21 +8,27 @@ from modelfleet.api.identity import ServiceKey
 from modelfleet.api.settings import Settings
 from modelfleet.controller.cache import ObjectCache
 from modelfleet.controller.capacity import CapacityReader
+from modelfleet.controller.metrics import ServiceMetrics
 from modelfleet.controller.monitor import Monitor
-from modelfleet.controller.observe import observe
-from modelfleet.controller.writer import Writer
-from modelfleet.decide.problems import Problem
-from modelfleet.decide.service import RECHECK_SECONDS, Decision, decide
+from modelfleet.controller.observe import cached_resource, observe
+from modelfleet.controller.writer import NotLeading, Writer, cause_of, is_stale
+from modelfleet.decide.conditions import Event, events_between
+from modelfleet.decide.pod_problems import Problem
+from modelfleet.decide.service import RECHECK_SECONDS, Decision, decide, with_problem
 from modelfleet.decide.snapshot import Snapshot
-from modelfleet.decide.status import events_between, with_problem
 from modelfleet.decide.target import CapacityNeeded
 from modelfleet.decide.writes import stops_pods
-from modelfleet.kube.client import ApiError, Kube
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
 from modelfleet.rollout.turns import Turns, Update
 
-_STALE_STATUSES = (404, 409, 422)
+# A stale cache is mended by the next read, so it is reported only if it keeps a reconcile failing.
+_QUIET_STALE_FAILURES = 3
 
 log = logging.getLogger(__name__)
+
+
+class WriteFailed(Exception):
+    """A child's write failed and status says so. Raising this makes the work queue back off and retry."""
 
 
 class Reconciler:
@@ -31,20 +37,23 @@ class Reconciler:
         kube: Kube,
         cache: ObjectCache,
         monitor: Monitor,
+        metrics: ServiceMetrics,
         settings: Settings,
         wake: Callable[[ServiceKey], None],
         is_leading: Callable[[], bool],
     ) -> None:
-        """`cache` has been filled."""
+        """The cache must already be filled."""
         self._kube = kube
         self._cache = cache
         self._monitor = monitor
+        self._metrics = metrics
         self._settings = settings
         self._wake = wake
         self._writer = Writer(kube, cache, is_leading)
         self._capacity = CapacityReader(kube, settings.namespaces)
         self._turns = Turns(cache.services())
         self._waiting_for_nodes: set[ServiceKey] = set()
+        self._failures_in_a_row: dict[ServiceKey, int] = {}
 
     def nodes_changed(self) -> None:
         self._capacity.forget()
@@ -52,69 +61,82 @@ class Reconciler:
             self._wake(key)
 
     async def reconcile(self, key: ServiceKey) -> float | None:
+        """Reconcile a service, and return the seconds after which to do so again, if any."""
+        failures = self._failures_in_a_row.pop(key, 0) + 1
         try:
             return await self._reconcile(key)
-        except ApiError as error:
-            if error.status in _STALE_STATUSES:
+        except (NotLeading, WriteFailed):
+            raise
+        except Exception as error:
+            self._failures_in_a_row[key] = failures
+            if is_stale(error):
                 self._cache.doubted.add(key)
+            reported_from = _QUIET_STALE_FAILURES + 1 if is_stale(error) else 1
+            if failures >= reported_from:
+                await self._report(key, error, is_first=failures == reported_from)
             raise
 
     async def _reconcile(self, key: ServiceKey) -> float | None:
         is_read_directly = key in self._cache.doubted
         snapshot = await observe(self._kube, self._cache, key)
         if snapshot is None:
-            self._monitor.follow(key, None)
-            self._waiting_for_nodes.discard(key)
-            self._pass_turn(key, None)
+            self._forget(key)
             return None
-        outcome = await self._decide(key, snapshot)
-        if not is_read_directly and stops_pods(snapshot, outcome.writes):
+        decision = await self._decide(key, snapshot)
+        if not is_read_directly and stops_pods(snapshot.children.deployments, decision.writes):
             # A missed event may delay the service, but must never cost it a replica.
             self._cache.doubted.add(key)
             return await self._reconcile(key)
 
-        has_changed, refusal = await self._writer.carry_out(snapshot, outcome.writes)
-        if refusal:
-            status = with_problem(snapshot, outcome.status, refusal)
-            outcome = replace(outcome, status=status, recheck_seconds=RECHECK_SECONDS)
-        events = events_between(snapshot.status, outcome.status) + outcome.events
-        await self._writer.publish(snapshot, outcome.status, events)
-        self._monitor.follow(key, outcome.watch)
-        self._pass_turn(key, outcome.update)
-        if not outcome.waits_for_nodes:
+        has_changed, failure = await self._writer.carry_out(snapshot.owner, decision.writes)
+        status = with_problem(snapshot, decision.status, failure) if failure else decision.status
+        self._monitor.follow(key, decision.watch)
+        self._metrics.record(key, snapshot, status)
+        await self._writer.publish(
+            snapshot, status, events_between(snapshot.status, status) + decision.events
+        )
+        self._pass_turn(key, decision.update)
+        if not decision.waits_for_nodes:
             self._waiting_for_nodes.discard(key)
-        # The watches will not announce what the cache already has.
-        return 0 if has_changed else outcome.recheck_seconds
+        if has_changed:
+            return 0  # The watches will not announce what the cache already has.
+        if failure and failure.reason == "WriteFailed":
+            raise WriteFailed(failure.message)
+        return RECHECK_SECONDS if failure else decision.recheck_seconds
+
+    async def _decide(self, key: ServiceKey, snapshot: Snapshot) -> Decision:
+        readings = self._monitor.readings(key, snapshot.owner.uid)
+        snapshot = replace(snapshot, readings=readings, may_update=self._turns.current == key)
+        try:
+            return decide(snapshot, self._settings)
+        except CapacityNeeded:
+            # This comes before the read, so that a node which arrives during it still wakes the service.
+            self._waiting_for_nodes.add(key)
+            return decide(
+                replace(snapshot, capacity=await self._capacity.read(snapshot.owner)), self._settings
+            )
+
+    async def _report(self, key: ServiceKey, error: Exception, is_first: bool) -> None:
+        """Report what stopped a reconcile. The Event goes first, since status may be what fails."""
+        if isinstance(error, (ApiError, *UNREACHABLE)):
+            problem = Problem("ReconcileFailed", f"A request to the API server failed: {cause_of(error)}")
+        else:
+            log.exception("%s: the reconcile failed", key)
+            message = f"The operator failed with {type(error).__name__}. Its log has the details."
+            problem = Problem("OperatorError", message)
+            self._pass_turn(key, None)  # One broken service must not hold up the fleet's update.
+        if snapshot := cached_resource(self._cache, key):
+            if is_first:
+                await self._writer.post(snapshot, Event("Warning", problem.reason, problem.message))
+            await self._writer.publish(snapshot, with_problem(snapshot, snapshot.status, problem), [])
+
+    def _forget(self, key: ServiceKey) -> None:
+        self._monitor.follow(key, None)
+        self._metrics.forget(key)
+        self._waiting_for_nodes.discard(key)
+        self._pass_turn(key, None)
 
     def _pass_turn(self, key: ServiceKey, update: Update | None) -> None:
         if following := self._turns.record(key, update):
             log.info("%s: taking the chart's engine image", following)
             self._wake(following)
-
-    async def _decide(self, key: ServiceKey, snapshot: Snapshot) -> Decision:
-        readings = self._monitor.readings(key, snapshot.owner.uid)
-        snapshot = replace(snapshot, history=readings.history, kv_cache_tokens=readings.kv_cache_tokens)
-        snapshot = replace(snapshot, may_update=self._turns.current == key)
-        try:
-            return self._decide_or_stall(key, snapshot)
-        except CapacityNeeded:
-            # Before the read, so that a node which arrives during it still wakes this service.
-            self._waiting_for_nodes.add(key)
-            return self._decide_or_stall(
-                key, replace(snapshot, capacity=await self._capacity.read(snapshot.owner))
-            )
-
-    def _decide_or_stall(self, key: ServiceKey, snapshot: Snapshot) -> Decision:
-        try:
-            return decide(snapshot, self._settings)
-        except CapacityNeeded:
-            raise
-        except Exception as error:
-            log.exception("%s: deciding failed", key)
-            message = (
-                f"The operator failed with {type(error).__name__} and changed nothing. Its log has more."
-            )
-            return Decision(
-                with_problem(snapshot, snapshot.status, Problem("OperatorError", message)),
-                recheck_seconds=RECHECK_SECONDS,
-            )

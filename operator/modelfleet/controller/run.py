@@ -64,12 +64,12 @@ async def run_operator(settings: Settings, health_port: int | None) -> None:
 
 
 def _identity() -> str:
-    """A pod's container never runs twice at once, so after a restart it may resume its own Lease."""
+    """Name this process in the Lease. A pod keeps its name, so that it resumes its Lease after a restart."""
     return socket.gethostname() + ("" if is_in_pod() else f"_{secrets.token_hex(4)}")
 
 
 async def _wait_to_lead(lease: Lease) -> bool:
-    """False if it is told to stop first."""
+    """Wait for the Lease. Return False if a signal comes first."""
     acquiring = asyncio.create_task(lease.acquire())
     loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -78,7 +78,7 @@ async def _wait_to_lead(lease: Lease) -> bool:
     if acquiring.cancelled():
         return False
     acquiring.result()
-    # Until kopf sets its own. Nothing has been written yet.
+    # These hold until kopf sets its own handlers. Nothing has been written yet, so exiting is safe.
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, sys.exit)
     return True
@@ -95,13 +95,13 @@ async def _operate(
         cache = ObjectCache()
         watches = Watches(kube, settings.namespaces, cache, queue)
         await watches.fill()
-        metrics.register(ServiceMetrics(cache, settings))
+        metrics.register(figures := ServiceMetrics(settings))
         monitor = Monitor(scraper, queue.add, kube, settings)
-        reconciler = Reconciler(kube, cache, monitor, settings, queue.add, lambda: lease.is_held)
+        reconciler = Reconciler(kube, cache, monitor, figures, settings, queue.add, lambda: lease.is_held)
         tasks += [group.create_task(queue.serve(reconciler.reconcile)) for _ in range(_WORKERS)]
         tasks.append(group.create_task(watches.keep_resyncing()))
 
-        # Before kopf's own ending, which would wait for tasks that it does not know.
+        # This runs before kopf's own shutdown, which would wait for tasks that it does not know.
         async def stop(**_: Any) -> None:
             for task in tasks:
                 task.cancel()
@@ -123,7 +123,7 @@ async def _operate(
 
 
 async def _check_access(kube: Kube, settings: Settings) -> None:
-    """kopf looks for the CRD once, and without it would run for ever and watch nothing."""
+    """Wait until InferenceServices can be listed. kopf looks for the CRD once, and would watch nothing."""
     for _ in range(_CRD_WAIT_SECONDS):
         try:
             await anext(kube.each_in(kinds.INFERENCE_SERVICES, settings.namespaces, metadata_only=True), None)

@@ -13,8 +13,9 @@ from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.kinds import Kind
-from modelfleet.api.names import SERVICE_LABEL
+from modelfleet.api.names import SERVICE_LABEL, digest
 from modelfleet.controller.cache import ObjectCache, Versions, service_of
+from modelfleet.controller.capacity import node_summary
 from modelfleet.controller.queue import WorkQueue
 from modelfleet.controller.reconciler import Reconciler
 from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
@@ -50,9 +51,10 @@ class Watches:
         self._cache = cache
         self._queue = queue
         self._had_gap = asyncio.Event()
+        self._node_states: dict[str, str] = {}
 
     async def fill(self) -> None:
-        """Nothing may be decided before this: a child that is not yet listed would seem to be missing."""
+        """List everything into the cache. Nothing is decided until then, as children would seem missing."""
         async for kind, item in self._everything(metadata_only=False):
             self._cache.put(kind, item)
         for key in sorted(self._cache.services()):
@@ -60,7 +62,7 @@ class Watches:
         self._had_gap.set()
 
     def handlers(self, reconciler: Reconciler) -> kopf.OperatorRegistry:
-        """Only `on.event`: kopf's other handlers write annotations or finalizers on users' objects."""
+        """Register the watches. They use only `on.event`: kopf's other handlers write on users' objects."""
         registry = kopf.OperatorRegistry()
 
         async def changed(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
@@ -71,8 +73,15 @@ class Watches:
             if self._cache.drop(param, item["metadata"]) if is_gone else self._cache.put(param, item):
                 self._queue.add(service_of(param, item["metadata"]))
 
-        async def node_changed(**_: Any) -> None:
-            reconciler.nodes_changed()
+        async def node_changed(event: kopf.RawEvent, **_: Any) -> None:
+            # Most events are heartbeats, which change nothing that the planner reads.
+            node: Any = event["object"]
+            name, state = node["metadata"]["name"], digest(node_summary(node))
+            before = self._node_states.pop(name, None)
+            if event["type"] != "DELETED":
+                self._node_states[name] = state
+            if self._node_states.get(name) != before:
+                reconciler.nodes_changed()
 
         kopf.on.login(registry=registry)(kopf.login_via_client)
         kopf.on.event(*kinds.NODES, registry=registry)(node_changed)
@@ -93,14 +102,14 @@ class Watches:
                 self._had_gap.set()
 
     async def resync(self) -> None:
-        """Finds what the watches missed, with one list a kind however many services there are."""
+        """Find what the watches missed, with one list for each kind however many services there are."""
         self._cache.forget_old_deletions()
         before = {key: self._cache.versions(key) for key in self._cache.services()}
         listed: dict[ServiceKey, Versions] = defaultdict(dict)
         async for kind, item in self._everything(metadata_only=True):
             meta = item["metadata"]
             listed[service_of(kind, meta)][kind, meta["name"]] = int(meta["resourceVersion"])
-        await asyncio.sleep(1)  # For events that are on their way.
+        await asyncio.sleep(1)  # Let events that are on their way arrive.
         for key in before.keys() | listed.keys():
             was, now = before.get(key, {}), self._cache.versions(key)
             unmoved = (place for place in was.keys() | listed[key].keys() if was.get(place) == now.get(place))

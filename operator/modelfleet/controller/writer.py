@@ -6,15 +6,16 @@ from dataclasses import asdict
 
 from modelfleet.api import kinds
 from modelfleet.api.base import Json
-from modelfleet.api.identity import API_VERSION, KIND
+from modelfleet.api.identity import API_VERSION, KIND, Owner
 from modelfleet.api.names import child_name
 from modelfleet.api.status import Status
 from modelfleet.controller.cache import ObjectCache
-from modelfleet.decide.problems import Problem
-from modelfleet.decide.snapshot import Snapshot, is_owned_by
-from modelfleet.decide.status import Event
+from modelfleet.decide.conditions import Event
+from modelfleet.decide.pod_problems import Problem
+from modelfleet.decide.snapshot import Snapshot, is_owned_by, timestamp
+from modelfleet.decide.wording import sentence, shortened
 from modelfleet.decide.writes import Apply, Delete, Merge, Write
-from modelfleet.kube.client import ApiError, Kube
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
 
 _EVENT_CHARACTERS = 1024
 # No object has this version, so an apply that names it can create one and can never change one.
@@ -37,32 +38,35 @@ class Writer:
         self._cache = cache
         self._is_leading = is_leading
 
-    async def carry_out(self, snapshot: Snapshot, writes: list[Write]) -> tuple[bool, Problem | None]:
-        """Whether anything changed, and a refusal that trying again would not mend."""
-        has_changed, refusal = False, None
+    async def carry_out(self, owner: Owner, writes: list[Write]) -> tuple[bool, Problem | None]:
+        """Make the writes. Return whether anything changed, and the first failure.
+
+        One child that cannot be written doesn't keep the others from being written, so what runs still
+        scales. An error that only shows the cache to be stale is raised.
+        """
+        has_changed, blocked = False, set()
+        failures: list[Problem] = []
         for write in writes:
-            try:
-                has_changed |= await self._write(snapshot, write)
+            if write.kind == kinds.DEPLOYMENTS and write.name in blocked:
                 continue
-            except _NameTaken as error:
-                refusal = Problem("NameConflict", str(error))
-            except ApiError as error:
+            try:
+                has_changed |= await self._write(owner, write)
+            except (_NameTaken, ApiError, *UNREACHABLE) as error:
                 if write.kind == kinds.PODS:
                     continue  # A deletion cost is only a hint, and its pod may be gone.
-                if not isinstance(write, Apply) or not error.is_refusal:
+                if isinstance(error, ApiError) and error.status in (404, 409):
                     raise
-                refusal = Problem("Rejected", f"The API server refused the {write.body['kind']}: {error}")
-            # What is running still gets its other writes.
-            if isinstance(write, Apply) and write.is_vital:
-                break
-        return has_changed, refusal
+                failures.append(_problem_of(write, error))
+                blocked.add(write.blocks)
+        return has_changed, next(iter(failures), None)
 
     async def publish(self, snapshot: Snapshot, status: Status, events: list[Event]) -> None:
+        """Write the status if it has changed, and post the Events."""
         if (body := status.to_json()) != snapshot.status.to_json():
             kind = kinds.INFERENCE_SERVICES
             self._cache.put(kind, await self._kube.replace_status(kind, snapshot.resource["metadata"], body))
         for event in events:
-            await self._post(snapshot, event)
+            await self.post(snapshot, event)
 
     @property
     def _kube(self) -> Kube:
@@ -70,24 +74,21 @@ class Writer:
             raise NotLeading
         return self._any_kube
 
-    async def _write(self, snapshot: Snapshot, write: Write) -> bool:
-        owner = snapshot.owner
+    async def _write(self, owner: Owner, write: Write) -> bool:
         match write:
-            case Apply(kind, body):
-                written = await self._apply(snapshot, write)
-                log.info(
-                    "%s/%s: applied %s/%s", owner.namespace, owner.name, kind.plural, body["metadata"]["name"]
-                )
+            case Apply(kind):
+                written = await self._apply(owner, write)
+                log.info("%s/%s: applied %s/%s", owner.namespace, owner.name, kind.plural, write.name)
                 return self._cache.put(kind, written)
             case Merge(kind, name, patch):
                 return self._cache.put(kind, await self._kube.merge(kind, owner.namespace, name, patch))
             case Delete(kind, meta):
                 await self._kube.delete(kind, meta)
-                log.info("%s/%s: deleted %s/%s", owner.namespace, owner.name, kind.plural, meta["name"])
+                log.info("%s/%s: deleted %s/%s", owner.namespace, owner.name, kind.plural, write.name)
                 return self._cache.drop(kind, meta)
 
-    async def _apply(self, snapshot: Snapshot, write: Apply) -> Json:
-        """Only ever to a new object or to one of ours."""
+    async def _apply(self, owner: Owner, write: Apply) -> Json:
+        """Apply a body to a new object or to one of this service's, and never to another's."""
         meta = write.body["metadata"]
 
         async def apply_if(**precondition: str) -> Json:
@@ -101,23 +102,23 @@ class Writer:
             live = error.status == 409 and await self._kube.get(write.kind, meta["namespace"], meta["name"])
             if not live:
                 raise
-        # Ours after all if its label was taken off, which hides it from the watches.
-        if is_owned_by(live, snapshot.owner.uid):
+        # It may be this service's own, with its label taken off, which hides it from the watches.
+        if is_owned_by(live, owner.uid):
             return await apply_if(uid=live["metadata"]["uid"])
         raise _NameTaken(
             f"{write.body['kind']} {meta['name']} exists and is not this InferenceService's. "
             "Delete it, or give the InferenceService another name."
         )
 
-    async def _post(self, snapshot: Snapshot, event: Event) -> None:
-        owner, at = snapshot.owner, snapshot.timestamp
+    async def post(self, snapshot: Snapshot, event: Event) -> None:
+        owner, at = snapshot.owner, timestamp(snapshot.now)
         log.info("%s/%s: %s: %s", owner.namespace, owner.name, event.reason, event.message)
         body = {
             "metadata": {"namespace": owner.namespace, "generateName": child_name(owner.name, "event-")},
             "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **asdict(owner)},
             "type": event.type,
             "reason": event.reason,
-            "message": event.message[:_EVENT_CHARACTERS],
+            "message": shortened(event.message, _EVENT_CHARACTERS),
             "source": {"component": "modelfleet"},
             "firstTimestamp": at,
             "lastTimestamp": at,
@@ -127,3 +128,23 @@ class Writer:
             await self._kube.create(kinds.EVENTS, body)
         except ApiError as error:
             log.warning("%s/%s: the Event was refused: %s", owner.namespace, owner.name, error)
+
+
+def is_stale(error: Exception) -> bool:
+    """Say whether an error means that an object is not as the cache had it."""
+    # A status write whose uid no longer matches fails with 422.
+    return isinstance(error, ApiError) and error.status in (404, 409, 422)
+
+
+def cause_of(error: Exception) -> str:
+    return sentence(str(error) or "it gave no answer in time")
+
+
+def _problem_of(write: Write, error: Exception) -> Problem:
+    if isinstance(error, _NameTaken):
+        return Problem("NameConflict", str(error))
+    if isinstance(write, Apply) and isinstance(error, ApiError) and error.is_refusal:
+        return Problem("Rejected", f"The API server refused the {write.body['kind']}: {cause_of(error)}")
+    action = "delete" if isinstance(write, Delete) else "write"
+    message = f"The API server failed to {action} {write.kind.plural}/{write.name}: {cause_of(error)}"
+    return Problem("WriteFailed", message)

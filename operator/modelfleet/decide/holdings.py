@@ -14,11 +14,11 @@ class Holdings:
     pods: int
     gpus: int
     cost_per_hour: float | None
-    """None where a card has no price, as on the CPU."""
+    """It is None where a card has no price, as on the CPU."""
 
 
 def holdings_of(pods: Iterable[Json], revisions: Iterable[Json], catalogue: Catalogue) -> Holdings:
-    """A pod holds its GPUs from when it has a node, so loading and draining count. Prices are today's."""
+    """Count the engine pods that have a node, loading and draining ones too, and price their GPUs."""
     cards = {one["metadata"]["name"]: PodShape.model_validate(one["data"]["shape"]).gpu for one in revisions}
     held = [
         cards.get(labels.get(REVISION_LABEL))

@@ -1,15 +1,16 @@
-"""What a reconcile hands to the load monitor: whom to scrape, and what would be news."""
+"""What a reconcile asks the load monitor to watch, and what the monitor has read so far."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from modelfleet.api.base import Json
 from modelfleet.api.spec import Spec
-from modelfleet.decide.serving import Serving
-from modelfleet.decide.snapshot import Snapshot, pod_address
-from modelfleet.runtimes.base import PORT, MetricNames, Runtime
-from modelfleet.runtimes.registry import RUNTIMES
-from modelfleet.scaling.capacity import ReplicaCapacity, replica_capacity
+from modelfleet.rollout.probation import fails_too_often
+from modelfleet.runtimes.base import MetricNames
+from modelfleet.scaling.capacity import ReplicaCapacity
 from modelfleet.scaling.demand import ScaleDecision
+from modelfleet.scaling.history import LoadHistory
+from modelfleet.scaling.load import RequestCounts, Sample
+from modelfleet.scaling.replicas import choose_replicas
 from modelfleet.sizing.shape import Sizing
 
 
@@ -18,35 +19,67 @@ class ScrapeTarget:
     revision: str
     pod: str
     address: str
-    """Host and port."""
+    """The pod's host and port."""
     metrics_path: str
     metrics: MetricNames
 
 
 @dataclass(frozen=True)
+class Readings:
+    """What the monitor has read of one service."""
+
+    revision: str | None = None
+    """The revision whose replicas the history counts in."""
+    history: LoadHistory = field(default_factory=LoadHistory)
+    kv_cache_tokens: Mapping[str, int] = field(default_factory=dict)
+    """The smallest KV cache that each revision's pods report."""
+    requests: Mapping[str, RequestCounts] = field(default_factory=dict)
+    """The requests that the gateways sent to each revision."""
+
+    def history_for(self, revision: str) -> LoadHistory:
+        """Return the history, or an empty one if it counts in another revision's replicas."""
+        if revision == self.revision:
+            return self.history
+        return LoadHistory(pod_requests=self.history.pod_requests)
+
+
+@dataclass(frozen=True)
 class LoadWatch:
+    """The pods to scrape, and the decision to hold their load against."""
+
     uid: str | None
     spec: Spec
+    revision: str
+    """The revision being scaled."""
     sizing: Sizing
-    capacity: ReplicaCapacity
     scale: ScaleDecision
+    capacities: Mapping[str, ReplicaCapacity]
+    """The capacity of a replica of each revision that runs."""
+    on_probation: list[str]
     endpoints: list[ScrapeTarget]
 
+    def old_pods(self) -> dict[str, ReplicaCapacity]:
+        return {e.pod: self.capacities[e.revision] for e in self.endpoints if e.revision != self.revision}
 
-def load_watch(snapshot: Snapshot, spec: Spec, serving: Serving) -> LoadWatch:
-    endpoints = [
-        _endpoint(revision.name, pod, RUNTIMES[revision.data.plan.runtime])
-        for revision in serving.revisions
-        if not revision.on_trial
-        for pod in snapshot.ready_pods_of(revision.name)
-    ]
-    active = serving.active.data
-    # The pods are the revision's, whatever the spec now says of the engine.
-    asked = active.planned_for.model_copy(update={"traffic": spec.traffic, "slo": spec.slo})
-    capacity = replica_capacity(asked, active.facts, RUNTIMES[active.plan.runtime].profile, serving.sizing)
-    return LoadWatch(snapshot.owner.uid, spec, serving.sizing, capacity, serving.scale, endpoints)
+    def take_in(self, before: Readings, sample: Sample) -> Readings:
+        """Add a sample of this watch's pods to the readings."""
+        history = before.history_for(self.revision).adding(
+            sample, self.scale.replicas, self.capacities[self.revision], self.spec.autoscaling
+        )
+        measured: dict[str, int] = {}
+        for endpoint in self.endpoints:
+            if (load := sample.pods[endpoint.pod]) and (tokens := load.kv_cache_tokens):
+                measured[endpoint.revision] = min(tokens, measured.get(endpoint.revision, tokens))
+        earlier = {name: tokens for name, tokens in before.kv_cache_tokens.items() if name in self.capacities}
+        requests = sample.gateway.revisions if sample.gateway else before.requests
+        return Readings(self.revision, history, earlier | measured, requests)
 
-
-def _endpoint(revision: str, pod: Json, runtime: Runtime) -> ScrapeTarget:
-    address = pod_address(pod, "http", PORT)
-    return ScrapeTarget(revision, pod["metadata"]["name"], address, runtime.metrics_path, runtime.metrics)
+    def needs_reconcile(self, before: Readings, after: Readings) -> bool:
+        """Say whether the new readings would change the replica count, the status or a probation."""
+        return (
+            after.kv_cache_tokens != before.kv_cache_tokens
+            or after.history.signals != before.history.signals
+            or any(fails_too_often(after.requests.get(name, RequestCounts())) for name in self.on_probation)
+            or choose_replicas(self.spec, self.sizing, self.scale, after.history_for(self.revision))
+            != self.scale
+        )

@@ -1,4 +1,4 @@
-"""The middle of a reconcile: what was seen in, what to do out. No I/O and no clock."""
+"""Decides what to do about one service: a snapshot goes in, and writes and a status come out."""
 
 from dataclasses import dataclass, field
 
@@ -7,21 +7,24 @@ from pydantic import ValidationError
 from modelfleet.api.base import describe_errors
 from modelfleet.api.names import service_name
 from modelfleet.api.settings import Settings
-from modelfleet.api.spec import Spec
 from modelfleet.api.status import Status
-from modelfleet.decide.load_watch import LoadWatch, load_watch
-from modelfleet.decide.problems import Problem
-from modelfleet.decide.serving import Serving, plan_serving
-from modelfleet.decide.shrinking import deletion_cost_writes
-from modelfleet.decide.snapshot import Snapshot
-from modelfleet.decide.status import Event, build_status, with_problem
-from modelfleet.decide.target import Target, find_target
-from modelfleet.decide.writes import Write, is_service_name_taken, job_writes, policy_writes, serving_writes
-from modelfleet.manifests.children import chart_image
+from modelfleet.decide.child_writes import guard_writes, is_service_name_taken, job_writes, serving_writes
+from modelfleet.decide.conditions import Conditions, Event
+from modelfleet.decide.jobs import JobReader
+from modelfleet.decide.load_watch import LoadWatch
+from modelfleet.decide.pod_problems import Problem
+from modelfleet.decide.review import Review, probation_seconds_left, review_revisions
+from modelfleet.decide.scale import load_watch, scale_service
+from modelfleet.decide.serving import Serving, engine_update, step_rollout
+from modelfleet.decide.snapshot import Snapshot, Workloads, timestamp
+from modelfleet.decide.status import serving_status, status_with_no_revision
+from modelfleet.decide.target import Target, TargetFinder
+from modelfleet.decide.writes import Write
+from modelfleet.rollout.revision import StoredRevision
 from modelfleet.rollout.turns import Update
 
 RECHECK_SECONDS = 30
-"""For problem whose end, or whose deadline, sends us no event."""
+"""How soon to look again at a problem whose end, or whose deadline, sends no event."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Decision:
     status: Status
     writes: list[Write] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    """Beside those that the change of status gives."""
+    """The Events to post besides those that follow from the change of status."""
     watch: LoadWatch | None = None
     recheck_seconds: float | None = None
     waits_for_nodes: bool = False
@@ -37,64 +40,94 @@ class Decision:
 
 
 def decide(snapshot: Snapshot, settings: Settings) -> Decision:
-    """Raises CapacityNeeded if it has to plan on GPUs and `seen` has no capacity."""
+    """Decide the service's next step. Raise CapacityNeeded if a plan needs the cluster's capacity first."""
     try:
-        spec = Spec.model_validate(snapshot.resource["spec"])
+        desired = snapshot.desired
     except ValidationError as error:
+        problem = Problem("InvalidSpec", describe_errors(error, "spec"))
+        return Decision(with_problem(snapshot, snapshot.status, problem))
+    children, workloads, readings = snapshot.children, snapshot.workloads, snapshot.readings
+    stalled, conditions = snapshot.status.holding("Stalled"), _conditions(snapshot)
+    jobs = JobReader(children.jobs, children.job_refusals, workloads, stalled, snapshot.generation)
+
+    # 1. Find the revision that the spec asks for. If there is none, what was running carries on.
+    finder = TargetFinder(desired, snapshot.revisions, workloads, snapshot.capacity, settings)
+    target = _name_conflict(snapshot) or finder.find(jobs, snapshot.may_update)
+    guards = guard_writes(desired.owner, children, settings)
+    if not (revisions := _newest_first(target.revision, snapshot.revisions)):
+        assert target.problem
         return Decision(
-            with_problem(snapshot, snapshot.status, Problem("InvalidSpec", describe_errors(error, "spec")))
+            status=status_with_no_revision(desired, target.problem, workloads, conditions),
+            writes=guards + job_writes(children.jobs, target.job),
+            recheck_seconds=target.recheck_seconds,
+            waits_for_nodes=target.waits_for_nodes,
         )
 
-    target = (
-        _name_conflict(snapshot) if is_service_name_taken(snapshot) else find_target(snapshot, spec, settings)
+    # 2. Review each revision's progress, and choose the one that should serve.
+    review = review_revisions(desired, revisions, jobs, readings.requests, settings)
+    # 3. Choose its replica count.
+    scale = scale_service(desired.spec, review, workloads, snapshot.status, readings, settings)
+    # 4. Take the rollout one step towards that count.
+    serving = step_rollout(desired.spec, review, scale, workloads)
+    # 5. List the writes that bring the children into line.
+    writes = serving_writes(desired.owner, serving, children, workloads, readings.history.pod_requests)
+    writes = (
+        guards + writes + job_writes(children.jobs, target.job, review.trial.job if review.trial else None)
     )
-    serving = plan_serving(snapshot, spec, target.revision, settings)
-    trial, verdict = (serving.trial, serving.verdict) if serving else (None, None)
-    is_waiting = serving and any(
-        snapshot.ready_replicas(n) < count for n, count in serving.step.replicas.items()
-    )
-    rechecks = (
-        target.recheck_seconds,
-        trial.recheck_seconds if trial else None,
-        RECHECK_SECONDS if is_waiting else None,
-    )
-    jobs = [job for job in (target.job, trial.job if trial else None) if job]
-    writes = policy_writes(snapshot, settings)
-    if serving:
-        writes += deletion_cost_writes(snapshot, serving) + serving_writes(snapshot, serving)
+    # 6. Report it.
     return Decision(
-        status=build_status(snapshot, serving, target.problem, settings),
-        writes=writes + job_writes(snapshot, jobs),
-        events=[Event("Normal", "GatePassed", verdict.message)] if verdict and verdict.passed else [],
-        watch=load_watch(snapshot, spec, serving) if serving else None,
-        recheck_seconds=min((seconds for seconds in rechecks if seconds is not None), default=None),
+        status=serving_status(desired, target.problem, serving, workloads, readings, conditions, settings),
+        writes=writes,
+        events=_review_events(review, snapshot.revisions),
+        watch=load_watch(desired, review, scale, workloads),
+        recheck_seconds=_recheck_seconds(target, serving, workloads),
         waits_for_nodes=target.waits_for_nodes,
-        update=_engine_update(serving, settings) if serving and not target.problem else None,
+        update=None if target.problem else engine_update(serving, settings),
     )
 
 
-def _engine_update(serving: Serving, settings: Settings) -> Update | None:
-    if settings.engine_updates != "rolling":
+def with_problem(snapshot: Snapshot, status: Status, problem: Problem) -> Status:
+    """Return a status that reports what cut this snapshot's reconcile short."""
+    return _conditions(snapshot).with_problem(status, problem)
+
+
+def _conditions(snapshot: Snapshot) -> Conditions:
+    return Conditions(snapshot.status, snapshot.generation, timestamp(snapshot.now))
+
+
+def _name_conflict(snapshot: Snapshot) -> Target | None:
+    if not is_service_name_taken(snapshot.owner, snapshot.children.service):
         return None
-    newest = serving.revisions[0]
-    has_run = newest.was_ready or not serving.scale.replicas
-    is_settled = newest is serving.active and has_run and not serving.step.is_rolling
-    if newest.data.image != chart_image(newest.data, settings):
-        return Update.DUE if is_settled or newest.data.is_engine_update else None
-    is_under_way = newest.data.is_engine_update and not is_settled
-    return Update.UNDER_WAY if is_under_way and (newest.undone or not _is_parked(serving)) else None
-
-
-def _is_parked(serving: Serving) -> bool:
-    """Whether the new revision waits for a chance to start, which says nothing of its image."""
-    if serving.trial:
-        return serving.trial.problem.reason in ("GateNeedsRoom", "GateNeedsReplica")
-    return bool(serving.problem and serving.problem.lacks_room and serving.problem.is_fatal)
-
-
-def _name_conflict(snapshot: Snapshot) -> Target:
     message = (
         f"Service {service_name(snapshot.owner.name)} exists and is not this InferenceService's. "
         "Delete it, or give the InferenceService another name."
     )
     return Target(problem=Problem("NameConflict", message), recheck_seconds=RECHECK_SECONDS)
+
+
+def _newest_first(target: StoredRevision | None, stored: list[StoredRevision]) -> list[StoredRevision]:
+    return [target, *(revision for revision in stored if revision.name != target.name)] if target else stored
+
+
+def _review_events(review: Review, stored: list[StoredRevision]) -> list[Event]:
+    """List the Events for a passed gate, and for an undo that the state doesn't show."""
+    events = [Event("Normal", "GatePassed", review.verdict.message)] if review.verdict else []
+    known = {revision.name for revision in stored if revision.undone}
+    undone = (revision for revision in review.revisions[1:] if revision.undone and revision.name not in known)
+    return events + [
+        Event("Warning", "RolledBack", f"Revision {r.name} was undone. {r.undone}") for r in undone
+    ]
+
+
+def _recheck_seconds(target: Target, serving: Serving, workloads: Workloads) -> float | None:
+    review, replicas = serving.review, serving.step.replicas
+    wanted = replicas | {review.active.name: serving.scale.decision.replicas}
+    is_waiting = any(workloads.ready_replicas(name) < count for name, count in wanted.items())
+    is_unsettled = is_waiting or review.trial or workloads.deployments.keys() - replicas.keys()
+    delays = [
+        target.recheck_seconds,
+        review.trial.recheck_seconds if review.trial else None,
+        RECHECK_SECONDS if is_unsettled else None,
+        *(probation_seconds_left(revision, workloads) for revision in review.revisions),
+    ]
+    return min((seconds for seconds in delays if seconds is not None), default=None)

@@ -1,134 +1,105 @@
-"""Which revisions run, and with how many replicas each."""
+"""Decides which revisions run now, and with how many replicas each."""
 
 from dataclasses import dataclass, replace
 
 from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
-from modelfleet.decide.problems import Problem, revision_problem
-from modelfleet.decide.snapshot import Snapshot
-from modelfleet.decide.target import sizing_for_traffic, waits_for_room
-from modelfleet.decide.trial import GateTrial, follow_trial
-from modelfleet.manifests.children import IN_PLACE_ANNOTATION
-from modelfleet.rollout.gate import Verdict
+from modelfleet.decide.pod_problems import Problem
+from modelfleet.decide.review import Review
+from modelfleet.decide.revision_problems import revision_problem
+from modelfleet.decide.scale import Scale
+from modelfleet.decide.snapshot import Workloads
+from modelfleet.manifests.children import IN_PLACE_ANNOTATION, chart_image
 from modelfleet.rollout.revision import StoredRevision
-from modelfleet.rollout.step import RevisionPods, Step, next_step, trial_step
-from modelfleet.scaling.demand import ScaleDecision, ScaleReason
-from modelfleet.scaling.replicas import choose_replicas
-from modelfleet.sizing.shape import Sizing
+from modelfleet.rollout.step import RevisionPods, Step, next_step, trial_step, undo_step
+from modelfleet.rollout.turns import Update
+
+HANDOVER_SECONDS = 30
+"""The longest that a new revision waits for superseded revisions' pods to begin stopping."""
 
 
 @dataclass(frozen=True)
 class Serving:
-    revisions: list[StoredRevision]
-    """All of them, newest first, as they should now be stored."""
-    active: StoredRevision
-    """The one that should end up with every replica: the newest, unless that is on trial or undone."""
-    sizing: Sizing
-    scale: ScaleDecision
+    """What the service should run now."""
+
+    review: Review
+    scale: Scale
     step: Step
     problem: Problem | None
-    """Of the active revision's pods."""
-    trial: GateTrial | None
-    verdict: Verdict | None
-    """Only at the moment that the quality gate gives one."""
+    """The worst problem of the active revision's pods."""
 
 
-def plan_serving(
-    snapshot: Snapshot, spec: Spec, target: StoredRevision | None, settings: Settings
-) -> Serving | None:
-    """With no target, as for a spec that cannot be planned, what was running carries on."""
-    revisions = (
-        [target, *(r for r in snapshot.revisions if r.name != target.name)] if target else snapshot.revisions
-    )
-    if not revisions:
-        return None
-    newest, *rest = (
-        replace(r, was_ready=r.was_ready or (not r.on_trial and snapshot.ready_replicas(r.name) > 0))
-        for r in revisions
-    )
-    good = [revision for revision in rest if revision.was_ready]
-    running = [revision for revision in good if revision.name in snapshot.deployments]
-    fallback = next(iter(running or good), None)
-    newest, standing = _judged(snapshot, spec, newest, fallback, settings)
-    active, older = newest, running
-    if fallback and (newest.undone or newest.on_trial):
-        active, older = fallback, running[1:]
+def step_rollout(spec: Spec, review: Review, scale: Scale, workloads: Workloads) -> Serving:
+    """Share the replicas between the active revision, the older ones, and one on trial."""
 
-    sizing = sizing_for_traffic(active.data, spec, settings) or _sizing_as_it_stands(snapshot, active)
-    scale = choose_replicas(spec, sizing, _last_decision(snapshot), snapshot.history)
-    wanted = _fleet(snapshot, active)
+    def pods(revision: StoredRevision) -> RevisionPods:
+        return _revision_pods(workloads, revision, scale.sizes[revision.name])
+
+    newest, desired, wanted = review.revisions[0], scale.decision.replicas, pods(review.active)
+    others = [r for r in review.revisions if r.name != wanted.name and r.name in workloads.deployments]
+    older = [pods(revision) for revision in others if revision.is_good]
+    undone = [pods(revision) for revision in others if revision.was_ready and revision.undone]
     may_stop_first = spec.rollout.strategy == "Auto" and (not spec.quality_gate or wanted.ready > 0)
-    step = next_step(
-        scale.replicas, wanted, [_fleet(snapshot, revision) for revision in older], may_stop_first
-    )
-    trial = standing if isinstance(standing, GateTrial) else None
+    if undone and not older:
+        step = undo_step(desired, wanted, undone)
+    else:
+        step = next_step(desired, wanted, older, may_stop_first)
     # A trial waits for an earlier rollout to end, since the Service can be held to only one revision.
-    if trial and not step.is_rolling and spec.replicas != 0:
-        step = trial_step(scale.replicas, _fleet(snapshot, newest), wanted, may_stop_first)
-    return Serving(
-        revisions=[newest, *rest],
-        active=active,
-        sizing=sizing,
-        scale=scale,
-        step=step,
-        problem=revision_problem(snapshot, active.name),
-        trial=trial,
-        verdict=standing if isinstance(standing, Verdict) else None,
+    if review.trial and not step.is_rolling and spec.replicas != 0:
+        step = trial_step(desired, pods(newest), wanted, may_stop_first)
+    if not newest.was_ready and newest.name in step.replicas:
+        step = _within_surge(step, newest.name, review, workloads)
+    return Serving(review, scale, step, revision_problem(workloads, review.active))
+
+
+def engine_update(serving: Serving, settings: Settings) -> Update | None:
+    """Say where the service stands in a rolling update to the chart's engine image."""
+    if settings.engine_updates != "rolling":
+        return None
+    newest = serving.review.revisions[0]
+    has_run = newest.was_ready or not serving.scale.decision.replicas
+    is_settled = newest is serving.review.active and has_run and not serving.step.is_rolling
+    if newest.data.image != chart_image(newest.data, settings):
+        return Update.DUE if is_settled or newest.data.is_engine_update else None
+    is_under_way = newest.data.is_engine_update and not is_settled
+    return Update.UNDER_WAY if is_under_way and (newest.undone or not _is_parked(serving)) else None
+
+
+def _is_parked(serving: Serving) -> bool:
+    """Say whether the new revision waits for a chance to start, which says nothing of its image."""
+    if trial := serving.review.trial:
+        return trial.problem.reason in ("GateNeedsRoom", "GateNeedsReplica")
+    return bool(serving.problem and serving.problem.lacks_room and serving.problem.is_fatal)
+
+
+def _within_surge(step: Step, newest: str, review: Review, workloads: Workloads) -> Step:
+    """Hold back a new revision's pods while the others have more than their share, as after quick edits."""
+    if workloads.age_seconds(newest) > HANDOVER_SECONDS:
+        return step
+    others = (revision.name for revision in review.revisions if revision.name != newest)
+    surplus = sum(
+        max(
+            0, max(workloads.wanted_replicas(name), len(workloads.pods_of(name))) - step.replicas.get(name, 0)
+        )
+        for name in others
     )
+    wanted = step.replicas[newest]
+    allowed = max(wanted - surplus, min(wanted, workloads.wanted_replicas(newest)))
+    return replace(step, replicas=step.replicas | {newest: allowed})
 
 
-def _judged(
-    snapshot: Snapshot,
-    spec: Spec,
-    newest: StoredRevision,
-    fallback: StoredRevision | None,
-    settings: Settings,
-) -> tuple[StoredRevision, GateTrial | Verdict | None]:
-    """The newest revision, marked as on trial, passed or undone, if there is a good one to return to."""
-    if newest.was_ready or newest.undone:
-        return newest, None
-    gate = spec.quality_gate if fallback else None
-    newest = replace(newest, on_trial=gate is not None)
-    problem = revision_problem(snapshot, newest.name)
-    if fallback and problem and problem.is_fatal and not (problem.lacks_room and waits_for_room(spec)):
-        return replace(newest, undone=f"It never became ready. {problem.message}"), None
-    if not gate or not fallback:
-        return newest, None
-    standing = follow_trial(snapshot, spec, gate, newest.name, fallback.name, settings)
-    if isinstance(standing, GateTrial):
-        return newest, standing
-    if standing.passed:
-        return replace(newest, on_trial=False, was_ready=True), standing
-    return replace(newest, undone=f"It failed the quality gate. {standing.message}"), standing
-
-
-def _sizing_as_it_stands(snapshot: Snapshot, active: StoredRevision) -> Sizing:
-    """Traffic that the pods cannot serve must not pull the default maximum back to an older plan's."""
-    sizing, shown = active.data.sizing, snapshot.status.plan
-    if shown is None or shown.replicas <= sizing.plan.replicas:
-        return sizing
-    return replace(sizing, plan=sizing.plan.model_copy(update={"replicas": shown.replicas}))
-
-
-def _last_decision(snapshot: Snapshot) -> ScaleDecision | None:
-    if last := snapshot.status.scaling:
-        reason = next((known for known in ScaleReason if known == last.reason), ScaleReason.PLANNED)
-        return ScaleDecision(last.desired_replicas, reason, last.message)
-    return None
-
-
-def _fleet(snapshot: Snapshot, revision: StoredRevision) -> RevisionPods:
-    fleet = RevisionPods(revision.name, revision.data.shape, revision.data.plan.concurrency_per_replica)
-    if not (deployment := snapshot.deployments.get(revision.name)):
-        return fleet
+def _revision_pods(workloads: Workloads, revision: StoredRevision, size: float) -> RevisionPods:
+    pods = RevisionPods(revision.name, revision.data.shape, size)
+    if not (deployment := workloads.deployments.get(revision.name)):
+        return pods
     in_place_of = deployment["metadata"].get("annotations", {}).get(IN_PLACE_ANNOTATION, "")
-    problem = revision_problem(snapshot, revision.name)
+    problem = revision_problem(workloads, revision)
     return replace(
-        fleet,
-        lacks_room=bool(problem and problem.lacks_room) and not snapshot.is_making_room,
+        pods,
+        lacks_room=bool(problem and problem.lacks_room) and not workloads.is_making_room,
         is_overdue=bool(problem and problem.is_overdue),
-        replicas=deployment["spec"]["replicas"],
-        ready=snapshot.ready_replicas(revision.name),
-        scheduled=sum("nodeName" in pod["spec"] for pod in snapshot.pods_of(revision.name)),
+        replicas=workloads.wanted_replicas(revision.name),
+        ready=workloads.ready_replicas(revision.name),
+        scheduled=sum("nodeName" in pod["spec"] for pod in workloads.pods_of(revision.name)),
         in_place_of=int(in_place_of) if in_place_of.isdecimal() else None,
     )

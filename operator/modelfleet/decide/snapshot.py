@@ -1,4 +1,4 @@
-"""All that one decision is made from."""
+"""The snapshot of one service that a decision is made from, in the parts that its steps read."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -7,21 +7,95 @@ from functools import cached_property
 from modelfleet.api.base import Json
 from modelfleet.api.identity import REFRESH_ANNOTATION, Owner
 from modelfleet.api.names import REVISION_LABEL
+from modelfleet.api.spec import Spec
 from modelfleet.api.status import Status
+from modelfleet.decide.load_watch import Readings
 from modelfleet.manifests.children import read_revision
 from modelfleet.rollout.revision import StoredRevision
-from modelfleet.scaling.history import LoadHistory
 
 _LATE_STOP_SECONDS = 60
 
 
 @dataclass(frozen=True)
+class DesiredState:
+    """What the user asks for."""
+
+    owner: Owner
+    spec: Spec
+    refresh: str
+    """The value of the refresh annotation."""
+
+
+@dataclass(frozen=True)
+class Children:
+    """The objects that the service owns, by name, and its pods."""
+
+    revisions: dict[str, Json] = field(default_factory=dict)
+    deployments: dict[str, Json] = field(default_factory=dict)
+    jobs: dict[str, Json] = field(default_factory=dict)
+    budgets: dict[str, Json] = field(default_factory=dict)
+    policies: dict[str, Json] = field(default_factory=dict)
+    pods: list[Json] = field(default_factory=list)
+    service: Json | None = None
+    """The Service with the name that this one needs, whoever owns it."""
+    job_refusals: dict[str, str] = field(default_factory=dict)
+    """Why the API server refuses a Job's pod, by the Job's name. Only the Job's Events say this."""
+
+
+@dataclass(frozen=True)
+class Workloads:
+    """The service's Deployments and pods at one moment."""
+
+    deployments: dict[str, Json]
+    pods: list[Json]
+    now: datetime
+
+    def all_pods_of(self, revision: str) -> list[Json]:
+        return [pod for pod in self.pods if pod["metadata"]["labels"].get(REVISION_LABEL) == revision]
+
+    def pods_of(self, revision: str) -> list[Json]:
+        """Return a revision's pods, without those that are stopping or have ended."""
+        return [
+            pod
+            for pod in self.all_pods_of(revision)
+            if "deletionTimestamp" not in pod["metadata"]
+            and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
+        ]
+
+    def ready_pods_of(self, revision: str) -> list[Json]:
+        return [p for p in self.pods_of(revision) if true_condition(p, "Ready") and p["status"].get("podIP")]
+
+    def wanted_replicas(self, revision: str) -> int:
+        return int(self.deployments.get(revision, {}).get("spec", {}).get("replicas", 0))
+
+    def replicas(self, revision: str) -> int:
+        return int(self.deployments.get(revision, {}).get("status", {}).get("replicas", 0))
+
+    def ready_replicas(self, revision: str) -> int:
+        return int(self.deployments.get(revision, {}).get("status", {}).get("readyReplicas", 0))
+
+    def age_seconds(self, revision: str) -> float:
+        """Return the age of a revision's Deployment, or 0 if it has none."""
+        deployment = self.deployments.get(revision)
+        return self.seconds_since(deployment["metadata"]["creationTimestamp"]) if deployment else 0
+
+    @property
+    def is_making_room(self) -> bool:
+        """Whether a stopping pod is about to give its room back. One on a lost node never does."""
+        deadlines = filter(None, (pod["metadata"].get("deletionTimestamp") for pod in self.pods))
+        return any(self.seconds_since(deadline) < _LATE_STOP_SECONDS for deadline in deadlines)
+
+    def seconds_since(self, timestamp: str) -> float:
+        return (self.now - datetime.fromisoformat(timestamp)).total_seconds()
+
+
+@dataclass(frozen=True)
 class ClusterCapacity:
-    """The cluster as the planner needs it. It is costly to read, so only planning does."""
+    """The cluster as the planner needs it. It is costly to read, so it is read only for a new plan."""
 
     nodes: list[Json]
     pods: list[Json]
-    """Those of others that hold a node's resources."""
+    """Other services' and workloads' pods that hold a node's GPUs."""
     quotas: list[Json]
 
 
@@ -29,18 +103,9 @@ class ClusterCapacity:
 class Snapshot:
     resource: Json
     now: datetime
-    stored_revisions: dict[str, Json] = field(default_factory=dict)
-    deployments: dict[str, Json] = field(default_factory=dict)
-    jobs: dict[str, Json] = field(default_factory=dict)
-    budgets: dict[str, Json] = field(default_factory=dict)
-    policies: dict[str, Json] = field(default_factory=dict)
-    pods: list[Json] = field(default_factory=list)
-    service: Json | None = None
-    """The Service of the name that we need, whoever owns it."""
+    children: Children = field(default_factory=Children)
+    readings: Readings = field(default_factory=Readings)
     capacity: ClusterCapacity | None = None
-    history: LoadHistory = field(default_factory=LoadHistory)
-    kv_cache_tokens: dict[str, int] = field(default_factory=dict)
-    """As measured, by revision."""
     may_update: bool = False
     """Whether it is this service's turn to take the chart's newer image."""
 
@@ -50,51 +115,31 @@ class Snapshot:
         return Owner(meta["namespace"], meta["name"], meta["uid"])
 
     @cached_property
+    def desired(self) -> DesiredState:
+        """The parsed spec. Reading it raises ValidationError if the spec is not valid."""
+        refresh = self.resource["metadata"].get("annotations", {}).get(REFRESH_ANNOTATION, "")
+        return DesiredState(self.owner, Spec.model_validate(self.resource["spec"]), refresh)
+
+    @cached_property
     def status(self) -> Status:
         return Status.model_validate(self.resource.get("status", {}))
 
     @cached_property
     def revisions(self) -> list[StoredRevision]:
-        """Newest first."""
-        return sorted(map(read_revision, self.stored_revisions.values()), key=lambda r: -r.number)
+        """The stored revisions, newest first."""
+        return sorted(map(read_revision, self.children.revisions.values()), key=lambda r: -r.number)
 
     @property
-    def revisions_in_use(self) -> list[StoredRevision]:
-        """Without the retired, which are only a record: their cards and images may be long gone."""
-        return [r for r in self.revisions if r is self.revisions[0] or r.name in self.deployments]
+    def generation(self) -> int:
+        return int(self.resource["metadata"]["generation"])
 
     @property
-    def refresh(self) -> str:
-        return str(self.resource["metadata"].get("annotations", {}).get(REFRESH_ANNOTATION, ""))
+    def workloads(self) -> Workloads:
+        return Workloads(self.children.deployments, self.children.pods, self.now)
 
-    @property
-    def timestamp(self) -> str:
-        return self.now.strftime("%Y-%m-%dT%H:%M:%SZ")
 
-    def pods_of(self, revision: str) -> list[Json]:
-        """Without those that are stopping or have ended."""
-        return [
-            pod
-            for pod in self.pods
-            if pod["metadata"]["labels"].get(REVISION_LABEL) == revision
-            and "deletionTimestamp" not in pod["metadata"]
-            and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
-        ]
-
-    def ready_pods_of(self, revision: str) -> list[Json]:
-        return [p for p in self.pods_of(revision) if true_condition(p, "Ready") and p["status"].get("podIP")]
-
-    @property
-    def is_making_room(self) -> bool:
-        """Whether a stopping pod is about to give its room back. One on a lost node never does."""
-        deadlines = filter(None, (pod["metadata"].get("deletionTimestamp") for pod in self.pods))
-        return any(self.seconds_since(deadline) < _LATE_STOP_SECONDS for deadline in deadlines)
-
-    def ready_replicas(self, revision: str) -> int:
-        return int(self.deployments.get(revision, {}).get("status", {}).get("readyReplicas", 0))
-
-    def seconds_since(self, timestamp: str) -> float:
-        return (self.now - datetime.fromisoformat(timestamp)).total_seconds()
+def timestamp(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def pod_address(pod: Json, port_name: str, default_port: int) -> str:
@@ -110,7 +155,7 @@ def is_owned_by(item: Json, uid: str | None) -> bool:
 
 
 def condition_of(item: Json, kind: str) -> Json:
-    """Empty if it has none."""
+    """Return an object's condition of this type, or an empty dict if it has none."""
     return next((c for c in item.get("status", {}).get("conditions") or [] if c["type"] == kind), {})
 
 

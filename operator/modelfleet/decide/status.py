@@ -1,191 +1,186 @@
-"""A service's status, and the Events for what has changed in it."""
+"""Builds a service's status from what was decided."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from datetime import datetime, timedelta
 
 from modelfleet.api import names
 from modelfleet.api.identity import REFRESH_ANNOTATION
 from modelfleet.api.settings import Settings
-from modelfleet.api.status import Condition, Measured, Scaling, Status
-from modelfleet.decide.problems import Problem
+from modelfleet.api.status import Measured, RevisionStatus, Scaling, Status
+from modelfleet.decide.conditions import MESSAGE_CHARACTERS, Conditions, Finding
+from modelfleet.decide.load_watch import Readings
+from modelfleet.decide.pod_problems import Problem
+from modelfleet.decide.revision_problems import failing_replicas
 from modelfleet.decide.serving import Serving
-from modelfleet.decide.snapshot import Snapshot
+from modelfleet.decide.snapshot import DesiredState, Workloads, timestamp
+from modelfleet.decide.wording import ready_count, sentence, shortened
 from modelfleet.manifests.children import chart_image, service_url
+from modelfleet.rollout.probation import PROBATION_SECONDS
+from modelfleet.rollout.revision import Revision, StoredRevision
 from modelfleet.scaling.demand import ScaleReason
 from modelfleet.sizing.planner import capacity_warning
 
-_MESSAGE_CHARACTERS = 4000
 
-
-@dataclass(frozen=True)
-class Event:
-    type: str
-    reason: str
-    message: str
-
-
-def build_status(
-    snapshot: Snapshot, serving: Serving | None, problem: Problem | None, settings: Settings
+def status_with_no_revision(
+    desired: DesiredState, problem: Problem, workloads: Workloads, conditions: Conditions
 ) -> Status:
-    """`problem` is what keeps the spec from becoming a revision that runs."""
-    on_trial = {revision.name for revision in (serving.revisions if serving else ()) if revision.on_trial}
-    ready = sum(map(snapshot.ready_replicas, snapshot.deployments.keys() - on_trial))
-    selector = ",".join(f"{key}={value}" for key, value in names.labels(snapshot.owner, "engine").items())
-    counts = Status(
-        replicas=sum(live.get("status", {}).get("replicas", 0) for live in snapshot.deployments.values()),
-        ready_replicas=ready,
-        selector=selector,
-        scaling=snapshot.status.scaling,
-    )
-    if serving is None:
-        return _with_conditions(snapshot, counts, _readiness(ready, None, problem), problem, [])
+    """Build the status of a service whose spec has not yet become a revision."""
+    status = _counts(desired, workloads, [], conditions.before)
+    ready = Finding(False, problem.reason, problem.message)
+    if status.ready_replicas:
+        ready = Finding(True, "Ready", ready_count(status.ready_replicas, 0))
+    return conditions.set(status, problem, {"Ready": ready})
 
-    data = serving.active.data
-    status = counts.model_copy(
+
+def serving_status(
+    desired: DesiredState,
+    spec_problem: Problem | None,
+    serving: Serving,
+    workloads: Workloads,
+    readings: Readings,
+    conditions: Conditions,
+    settings: Settings,
+) -> Status:
+    """Build the status of a service that has revisions. `spec_problem` keeps its spec from becoming one."""
+    review, before = serving.review, conditions.before
+    data = review.active.data
+    revisions = _revisions(review.revisions, workloads, readings.kv_cache_tokens, before)
+    status = _counts(desired, workloads, review.revisions, before).model_copy(
         update={
-            "url": service_url(snapshot.owner, settings),
+            "url": service_url(desired.owner, settings),
             "image": data.image,
             "model_revision": data.facts.commit or data.planned_for.revision,
-            "plan": serving.sizing.plan,
-            "measured": _measured(snapshot, serving),
-            "scaling": _scaling(snapshot, serving),
+            "plan": serving.scale.sizing.plan,
+            "revisions": revisions,
+            "measured": _measured(serving, readings, before),
+            "scaling": _scaling(serving, readings, conditions),
         }
     )
-    problem = problem or _progress(snapshot, serving)
-    up_to_date = _up_to_date(snapshot, serving, settings)
-    return _with_conditions(snapshot, status, _readiness(ready, serving, problem), problem, [up_to_date])
+    in_service = [r.name for r in review.revisions if r.name in serving.step.replicas and not r.on_trial]
+    failing = failing_replicas(workloads, in_service)
+    problem = spec_problem or _progress(serving, workloads, failing)
+    answering = (r.model for r in revisions if r.ready_replicas and r.name in in_service)
+    other_model = next((model for model in answering if model != desired.spec.model), None)
+    note = f" The model that answers is still {other_model}." if other_model else ""
+    findings = {
+        "Ready": _readiness(status.ready_replicas, serving, problem, note),
+        "Degraded": Finding(True, "MostReplicasFailing", failing.message)
+        if failing
+        else Finding(False, "Healthy"),
+        "UpToDate": _up_to_date(data, settings),
+    }
+    return conditions.set(status, problem, findings)
 
 
-def with_problem(snapshot: Snapshot, status: Status, problem: Problem) -> Status:
-    """`status` with another cause, for when nothing can be decided or the API server says no."""
-    ready = status.holding("Ready")
-    readiness = (True, ready.reason, ready.message) if ready else (False, problem.reason, problem.message)
-    others = [condition for condition in status.conditions if condition.type == "UpToDate"]
-    return _with_conditions(snapshot, status, readiness, problem, others)
+def _counts(
+    desired: DesiredState, workloads: Workloads, revisions: list[StoredRevision], before: Status
+) -> Status:
+    on_trial = {revision.name for revision in revisions if revision.on_trial}
+    return Status(
+        replicas=sum(map(workloads.replicas, workloads.deployments)),
+        ready_replicas=sum(map(workloads.ready_replicas, workloads.deployments.keys() - on_trial)),
+        selector=",".join(f"{key}={value}" for key, value in names.labels(desired.owner, "engine").items()),
+        scaling=before.scaling,
+    )
 
 
-def events_between(before: Status, after: Status) -> list[Event]:
-    events = []
-    if (was := before.scaling) and (now := after.scaling) and was.desired_replicas != now.desired_replicas:
-        message = f"Scaled from {was.desired_replicas} to {now.desired_replicas} replicas: {now.message}."
-        events.append(Event("Normal", now.reason, message))
-    if (now := after.scaling) and now.blocked and not (was and was.blocked):
-        message = f"{after.ready_replicas} of {now.desired_replicas} replicas are ready. {now.blocked}"
-        events.append(Event("Warning", "ScaleUpBlocked", message))
-    if after.state != before.state:
-        stalled = after.holding("Stalled")
-        if shown := stalled or after.holding("Reconciling") or after.holding("Ready"):
-            events.append(Event("Warning" if stalled else "Normal", shown.reason, shown.message))
-    if after.measured and after.measured.warning and after.measured != before.measured:
-        events.append(Event("Warning", "KVCacheShort", after.measured.warning))
-    return events
+def _revisions(
+    revisions: list[StoredRevision], workloads: Workloads, measured: Mapping[str, int], before: Status
+) -> list[RevisionStatus]:
+    # A restarted operator has measured nothing yet, so what status already shows stands.
+    kv_cache_tokens = {shown.name: shown.kv_cache_tokens for shown in before.revisions} | dict(measured)
+    return [
+        RevisionStatus(
+            name=revision.name,
+            model=revision.data.planned_for.model,
+            runtime=revision.data.plan.runtime,
+            gpu=revision.data.plan.gpu,
+            gpus_per_replica=revision.data.plan.gpus_per_replica,
+            max_num_seqs=revision.data.plan.max_num_seqs,
+            max_model_len=revision.data.plan.max_model_len,
+            kv_cache_tokens=kv_cache_tokens.get(revision.name, revision.data.plan.kv_cache_tokens),
+            replicas=workloads.replicas(revision.name),
+            ready_replicas=0 if revision.on_trial else workloads.ready_replicas(revision.name),
+        )
+        for revision in revisions
+        if workloads.replicas(revision.name)
+    ]
 
 
-def _progress(snapshot: Snapshot, serving: Serving) -> Problem | None:
-    if undone := serving.revisions[0].undone:
+def _progress(serving: Serving, workloads: Workloads, failing: Problem | None) -> Problem | None:
+    """Return what stands between the revisions and a settled service."""
+    review, problem, step = serving.review, serving.problem, serving.step
+    if undone := review.revisions[0].undone:
         retry = f"Change the spec, or set the annotation {REFRESH_ANNOTATION} to a new value to try again."
         return Problem("RolledBack", f"The new revision was undone. {undone}\n{retry}")
-    if serving.trial:
-        return serving.trial.problem
-    ready, desired = snapshot.ready_replicas(serving.active.name), serving.scale.replicas
-    if serving.problem and serving.problem.is_stalled and (not ready or serving.step.is_rolling):
-        return serving.problem
-    cause = f" {serving.problem.message}" if serving.problem else ""
-    if serving.step.is_rolling:
-        how = (
-            "" if serving.step.in_place_of is None else " There is no spare room, so old replicas stop first."
-        )
+    if review.trial:
+        return review.trial.problem
+    ready, desired = workloads.ready_replicas(review.active.name), serving.scale.decision.replicas
+    if problem and problem.is_stalled and (not ready or step.is_rolling):
+        return problem
+    if failing:
+        return failing
+    if step.is_rolling:
+        how = "" if step.in_place_of is None else " There is no spare room, so old replicas stop first."
+        cause = f" {problem.message}" if problem else ""
         return Problem(
-            "RollingOut", f"{ready} of {desired} new replicas are ready.{how}{cause}", is_stalled=False
+            "RollingOut", ready_count(ready, desired, "new replica") + how + cause, is_stalled=False
         )
     if desired and not ready:
-        return serving.problem or Problem("Starting", "The engine is starting.", is_stalled=False)
+        return problem or Problem("Starting", "The engine is starting.", is_stalled=False)
     return None
 
 
-def _readiness(ready: int, serving: Serving | None, problem: Problem | None) -> tuple[bool, str, str]:
-    if serving and serving.scale.replicas == 0:
-        is_fixed = serving.scale.reason == ScaleReason.FIXED
+def _readiness(ready: int, serving: Serving, problem: Problem | None, note: str) -> Finding:
+    scale = serving.scale.decision
+    if scale.replicas == 0:
+        is_fixed = scale.reason == ScaleReason.FIXED
         cause = "as asked" if is_fixed else "as it is idle; a request to the gateway wakes it"
-        return True, "ScaledToZero", f"The service has no replicas, {cause}."
+        return Finding(True, "ScaledToZero", f"The service has no replicas, {cause}.")
     if problem and not ready:
-        return False, problem.reason, problem.message
-    desired = f" of {serving.scale.replicas}" if serving else ""
-    cause = f" {serving.problem.message}" if serving and serving.problem else ""
-    return True, "Ready", f"{ready}{desired} replicas are ready.{cause}"
+        return Finding(False, problem.reason, problem.message)
+    message = ready_count(ready, scale.replicas) + note
+    if since := serving.review.active.probation_since:
+        until = timestamp(datetime.fromisoformat(since) + timedelta(seconds=PROBATION_SECONDS))
+        message += f" The revision is on probation until {until}."
+    return Finding(
+        True, "Ready", f"{message} {sentence(serving.problem.message)}" if serving.problem else message
+    )
 
 
-def _up_to_date(snapshot: Snapshot, serving: Serving, settings: Settings) -> Condition:
-    data = serving.active.data
-    image = chart_image(data, settings)
-    if image == data.image:
-        return _condition(snapshot, "UpToDate", True, "CurrentImage", "")
+def _up_to_date(active: Revision, settings: Settings) -> Finding:
+    image = chart_image(active, settings)
+    if image == active.image:
+        return Finding(True, "CurrentImage")
     message = f"The chart names {image}. "
     if settings.engine_updates == "rolling":
         message += "Services take it one at a time, and wait while one fails to."
     else:
         message += f"Set the annotation {REFRESH_ANNOTATION} to a new value to roll it out."
-    return _condition(snapshot, "UpToDate", False, "NewImage", message)
+    return Finding(False, "NewImage", message)
 
 
-def _measured(snapshot: Snapshot, serving: Serving) -> Measured | None:
-    plan, before = serving.sizing.plan, snapshot.status
-    if tokens := snapshot.kv_cache_tokens.get(serving.active.name):
+def _measured(serving: Serving, readings: Readings, before: Status) -> Measured | None:
+    plan = serving.scale.sizing.plan
+    if tokens := readings.kv_cache_tokens.get(serving.review.active.name):
         return Measured(kv_cache_tokens=tokens, warning=capacity_warning(plan, tokens))
     return before.measured if before.plan and before.plan.kv_cache_tokens == plan.kv_cache_tokens else None
 
 
-def _scaling(snapshot: Snapshot, serving: Serving) -> Scaling:
-    before, scale = snapshot.status.scaling, serving.scale
+def _scaling(serving: Serving, readings: Readings, conditions: Conditions) -> Scaling:
+    before, scale, problem = conditions.before.scaling, serving.scale.decision, serving.problem
     changed_at = before and before.last_scale_time
     if before and before.desired_replicas != scale.replicas:
-        changed_at = snapshot.timestamp
+        changed_at = conditions.timestamp
+    signals = readings.history.signals
+    # A rollout that waits for room says so itself, and ends by making some.
+    is_blocked = problem and problem.lacks_room and not serving.step.is_rolling
     return Scaling(
         desired_replicas=scale.replicas,
         reason=scale.reason,
         message=scale.message,
+        revision=serving.review.active.name,
         last_scale_time=changed_at,
-        signals=before and before.signals
-        if snapshot.history.signals is None
-        else list(snapshot.history.signals),
-        blocked=_blocked(serving),
-    )
-
-
-def _blocked(serving: Serving) -> str | None:
-    # A rollout that waits for room says so itself, and ends by making some.
-    is_blocked = serving.problem and serving.problem.lacks_room and not serving.step.is_rolling
-    return serving.problem.message[:_MESSAGE_CHARACTERS] if is_blocked and serving.problem else None
-
-
-def _with_conditions(
-    snapshot: Snapshot,
-    status: Status,
-    readiness: tuple[bool, str, str],
-    problem: Problem | None,
-    others: list[Condition],
-) -> Status:
-    state = problem.reason if problem else readiness[1]
-    conditions = [_condition(snapshot, "Ready", *readiness)]
-    for kind, is_stalled in (("Reconciling", False), ("Stalled", True)):
-        holds = problem is not None and problem.is_stalled == is_stalled
-        conditions.append(
-            _condition(snapshot, kind, holds, state, problem.message if problem and holds else "")
-        )
-    generation = snapshot.resource["metadata"]["generation"]
-    return status.model_copy(
-        update={"observed_generation": generation, "state": state, "conditions": conditions + others}
-    )
-
-
-def _condition(snapshot: Snapshot, kind: str, holds: bool, reason: str, message: str) -> Condition:
-    since = (
-        c.last_transition_time for c in snapshot.status.conditions if (c.type, c.status) == (kind, str(holds))
-    )
-    return Condition(
-        type=kind,
-        status="True" if holds else "False",
-        reason=reason,
-        message=message[:_MESSAGE_CHARACTERS],
-        observed_generation=snapshot.resource["metadata"]["generation"],
-        last_transition_time=next(since, snapshot.timestamp),
+        signals=before and before.signals if signals is None else list(signals),
+        blocked=shortened(problem.message, MESSAGE_CHARACTERS) if problem and is_blocked else None,
     )

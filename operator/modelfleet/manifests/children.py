@@ -16,6 +16,7 @@ from modelfleet.sizing.shape import Sizing
 
 WAS_READY_ANNOTATION = f"{GROUP}/was-ready"
 ON_TRIAL_ANNOTATION = f"{GROUP}/on-trial"
+PROBATION_ANNOTATION = f"{GROUP}/on-probation-since"
 UNDONE_ANNOTATION = f"{GROUP}/undone"
 IN_PLACE_ANNOTATION = f"{GROUP}/in-place-of"
 
@@ -38,7 +39,7 @@ def new_revision(
 
 
 def chart_image(revision: Revision, settings: Settings) -> str:
-    """The image that the revision would get today."""
+    """Return the image that the revision would get today."""
     return RUNTIMES[revision.plan.runtime].image(revision.planned_for, settings)
 
 
@@ -54,14 +55,23 @@ def controller_revision(owner: Owner, revision: StoredRevision) -> Json:
 
 
 def revision_progress(revision: StoredRevision) -> Json:
-    """A merge patch of the parts of a ControllerRevision that may change."""
+    """Return a merge patch of the parts of a ControllerRevision that may change."""
     return {"revision": revision.number, "metadata": {"annotations": _marks(revision)}}
+
+
+def has_progress(stored: Json, revision: StoredRevision) -> bool:
+    """Say whether a ControllerRevision already records the revision's progress."""
+    marks = stored["metadata"].get("annotations", {})
+    return stored["revision"] == revision.number and all(
+        marks.get(k) == v for k, v in _marks(revision).items()
+    )
 
 
 def _marks(revision: StoredRevision) -> dict[str, str | None]:
     return {
         WAS_READY_ANNOTATION: "true" if revision.was_ready else None,
         ON_TRIAL_ANNOTATION: "true" if revision.on_trial else None,
+        PROBATION_ANNOTATION: revision.probation_since,
         UNDONE_ANNOTATION: revision.undone,
     }
 
@@ -74,6 +84,7 @@ def read_revision(stored: Json) -> StoredRevision:
         data=Revision.model_validate(stored["data"]),
         was_ready=WAS_READY_ANNOTATION in marks,
         on_trial=ON_TRIAL_ANNOTATION in marks,
+        probation_since=marks.get(PROBATION_ANNOTATION),
         undone=marks.get(UNDONE_ANNOTATION),
     )
 
@@ -111,7 +122,7 @@ def service(owner: Owner, only_revision: str | None = None) -> Json:
 
 
 def service_url(owner: Owner, settings: Settings) -> str:
-    """Through the gateway. An operator that runs without the chart has none."""
+    """Return the OpenAI base URL: the gateway's, or the Service's if there is no gateway."""
     if settings.gateway.url:
         return f"{settings.gateway.url.rstrip('/')}/{owner.namespace}/v1"
     return f"http://{names.service_name(owner.name)}.{owner.namespace}.svc:{PORT}/v1"
@@ -120,7 +131,7 @@ def service_url(owner: Owner, settings: Settings) -> str:
 def render_children(
     name: str, namespace: str, spec: Spec, facts: ModelFacts, sizing: Sizing, settings: Settings
 ) -> list[Json]:
-    """What the operator creates for a new service, less the owner references."""
+    """Return what the operator creates for a new service, without the owner references."""
     owner = Owner(namespace, name)
     revision = new_revision(owner, spec, "", facts, sizing, settings, number=1)
     replicas = first_replicas(spec, sizing)

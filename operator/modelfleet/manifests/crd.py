@@ -19,6 +19,7 @@ _COLUMNS = (
     ("Ready", "integer", ".status.readyReplicas", 0),
     ("Desired", "integer", ".status.scaling.desiredReplicas", 0),
     ("State", "string", ".status.state", 0),
+    ("Serving", "string", ".status.revisions[?(@.readyReplicas>0)].model", 0),
     ("Runtime", "string", ".status.plan.runtime", 1),
     ("URL", "string", ".status.url", 1),
     ("Age", "date", ".metadata.creationTimestamp", 0),

@@ -37,7 +37,7 @@ class Revision(Record):
     mean_replicas: int
     template: Json
     cards_tried: list[str] = Field([])
-    """Those on which earlier revisions for this spec found no node."""
+    """The cards on which earlier revisions for this spec found no node."""
     is_engine_update: bool = False
     """Whether the chart's `engineUpdates` made it, with no change by the user."""
 
@@ -61,6 +61,10 @@ class Revision(Record):
     def has_traffic_of(self, spec: Spec) -> bool:
         return (self.planned_for.traffic, self.planned_for.slo) == (spec.traffic, spec.slo)
 
+    def with_traffic_of(self, spec: Spec) -> Spec:
+        """Return the spec that these pods were planned for, with another spec's traffic and SLO."""
+        return self.planned_for.model_copy(update={"traffic": spec.traffic, "slo": spec.slo})
+
     def has_model_of(self, spec: Spec, refresh: str) -> bool:
         before = self.planned_for
         return (before.source, before.revision, self.refresh) == (spec.source, spec.revision, refresh)
@@ -68,15 +72,22 @@ class Revision(Record):
 
 @dataclass(frozen=True)
 class StoredRevision:
-    """A revision, and what has become of it."""
+    """A revision and its progress, which the ControllerRevision's annotations record."""
 
     name: str
-    """Of its ControllerRevision and its Deployment."""
+    """The name of its ControllerRevision and of its Deployment."""
     number: int
-    """Highest for the revision that the spec asked for last."""
+    """The revision that the spec asked for last has the highest number."""
     data: Revision
     was_ready: bool = False
     on_trial: bool = False
     """Whether it must take no traffic, as it has not passed the quality gate."""
+    probation_since: str | None = None
+    """When its probation began. It is None before the probation, and once the revision has passed it."""
     undone: str | None = None
     """Why it was given up, if it was."""
+
+    @property
+    def is_good(self) -> bool:
+        """Whether it may take traffic, and be returned to when a later revision is undone."""
+        return self.was_ready and not self.undone

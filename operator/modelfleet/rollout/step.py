@@ -1,4 +1,4 @@
-"""How a service's replicas are shared between the revision that it wants and those that it has."""
+"""Shares a service's replicas between the revision that it wants and the older ones that still run."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ class RevisionPods:
 
     name: str
     shape: PodShape
-    requests_per_replica: int
+    size: float
+    """The capacity of one replica, relative to the other revisions'."""
     replicas: int = 0
     ready: int = 0
     scheduled: int = 0
@@ -30,7 +31,7 @@ class RevisionPods:
 @dataclass(frozen=True)
 class Step:
     replicas: dict[str, int]
-    """By revision, the wanted one first. A revision that is left out is retired."""
+    """The replicas of each revision, with the wanted one first. A revision that is left out is retired."""
     in_place_of: int | None = None
 
     @property
@@ -41,11 +42,14 @@ class Step:
 def next_step(
     desired: int, wanted: RevisionPods, older: Sequence[RevisionPods], may_stop_first: bool
 ) -> Step:
-    """An old replica goes only when a new one is ready, unless the new one needs its room."""
+    """Take a rollout one step towards `desired` replicas of the wanted revision.
+
+    An old replica stops only when a new one is ready, unless the new one needs its room.
+    """
     if not older:
         return Step({wanted.name: desired})
 
-    rivals = [fleet for fleet in older if _card(fleet) == _card(wanted)]
+    rivals = [pods for pods in older if _card(pods) == _card(wanted)]
     in_place_of = wanted.in_place_of if may_stop_first and rivals else None
     if in_place_of is None and may_stop_first and _needs_room_of(rivals, wanted):
         in_place_of = _held(wanted, *rivals)
@@ -53,7 +57,7 @@ def next_step(
     kept = _old_replicas_for(desired - wanted.ready, wanted, older)
     if in_place_of is not None:
         left = max(0, in_place_of - (wanted.ready + 1) * _gpus(wanted)) // max(map(_gpus, rivals))
-        kept = min(kept, left + sum(fleet.ready for fleet in older if fleet not in rivals))
+        kept = min(kept, left + sum(pods.ready for pods in older if pods not in rivals))
     if kept <= 0 and (wanted.ready or not desired):
         return Step({wanted.name: desired})
 
@@ -62,8 +66,15 @@ def next_step(
     return Step({wanted.name: replicas} | _shared(max(kept, 0), older), in_place_of)
 
 
+def undo_step(desired: int, wanted: RevisionPods, undone: Sequence[RevisionPods]) -> Step:
+    """Start all of a good revision's replicas. An undone revision keeps only ready pods, until replaced."""
+    step = next_step(desired, wanted, undone, may_stop_first=True)
+    kept = {pods.name: min(step.replicas.get(pods.name, 0), pods.replicas, pods.ready) for pods in undone}
+    return Step({wanted.name: desired} | {name: n for name, n in kept.items() if n}, step.in_place_of)
+
+
 def trial_step(desired: int, candidate: RevisionPods, baseline: RevisionPods, may_stop_first: bool) -> Step:
-    """One new replica to be scored, beside old ones that take all the traffic and are never all stopped."""
+    """Run one new replica to be scored. The old ones take all the traffic, and are never all stopped."""
     given_up = math.ceil(_gpus(candidate) / _gpus(baseline))
     in_place_of = candidate.in_place_of if may_stop_first else None
     can_spare = may_stop_first and baseline.ready > given_up and _card(candidate) == _card(baseline)
@@ -81,45 +92,50 @@ def trial_step(desired: int, candidate: RevisionPods, baseline: RevisionPods, ma
 
 
 def _needs_room_of(rivals: Sequence[RevisionPods], wanted: RevisionPods) -> bool:
-    if not wanted.lacks_room or not any(fleet.scheduled for fleet in rivals):
+    if not wanted.lacks_room or not any(pods.scheduled for pods in rivals):
         return False
     # Once one new pod has found room, each retired replica makes room for the next, unless it is smaller
     # or something else has taken that room.
-    is_larger = any(_footprint(wanted) > _footprint(fleet) for fleet in rivals)
+    is_larger = any(_footprint(wanted) > _footprint(pods) for pods in rivals)
     return wanted.scheduled == 0 or ((is_larger or wanted.is_overdue) and wanted.scheduled == wanted.ready)
 
 
 def _old_replicas_for(missing: int, wanted: RevisionPods, older: Sequence[RevisionPods]) -> int:
-    """A missing new replica that is larger than an old one, in requests or GPUs, keeps several of them."""
-    worth = max(
-        wanted.requests_per_replica / max(1, min(fleet.requests_per_replica for fleet in older)),
-        _gpus(wanted) / min(map(_gpus, older)),
-    )
-    return max(missing, min(math.ceil(missing * worth), sum(fleet.replicas for fleet in older)))
+    """Return the old replicas that stand in for the new ones that are not ready.
+
+    A missing replica keeps one old one, or several if it is larger in capacity or in GPUs. The old
+    revisions also grow with the load, but by less where their replicas are the larger.
+    """
+    if missing <= 0:
+        return 0
+    size = wanted.size / min(pods.size for pods in older)
+    each_keeps = max(1, size, _gpus(wanted) / min(map(_gpus, older)))
+    kept = min(math.ceil(missing * each_keeps), sum(pods.replicas for pods in older))
+    return max(kept, math.floor((missing - 1) * min(size, 1)) + 1)
 
 
-def _shared(total: int, fleets: Sequence[RevisionPods]) -> dict[str, int]:
-    """Ready pods are kept first; what is left goes to the largest fleet."""
-    by_size = sorted(fleets, key=lambda fleet: fleet.replicas, reverse=True)
+def _shared(total: int, revisions: Sequence[RevisionPods]) -> dict[str, int]:
+    """Share out replicas between old revisions: ready pods first, and the rest to the largest revision."""
+    by_size = sorted(revisions, key=lambda pods: pods.replicas, reverse=True)
     shares = {}
-    for fleet in by_size:
-        shares[fleet.name] = min(fleet.ready, fleet.replicas, total)
-        total -= shares[fleet.name]
+    for pods in by_size:
+        shares[pods.name] = min(pods.ready, pods.replicas, total)
+        total -= shares[pods.name]
     shares[by_size[0].name] += total
     return shares
 
 
-def _card(fleet: RevisionPods) -> str | None:
-    return fleet.shape.gpu.name if fleet.shape.gpu else None
+def _card(pods: RevisionPods) -> str | None:
+    return pods.shape.gpu.name if pods.shape.gpu else None
 
 
-def _gpus(fleet: RevisionPods) -> int:
-    return fleet.shape.gpu.count if fleet.shape.gpu else 1
+def _gpus(pods: RevisionPods) -> int:
+    return pods.shape.gpu.count if pods.shape.gpu else 1
 
 
-def _held(*fleets: RevisionPods) -> int:
-    return sum(max(fleet.scheduled, fleet.ready) * _gpus(fleet) for fleet in fleets)
+def _held(*revisions: RevisionPods) -> int:
+    return sum(max(pods.scheduled, pods.ready) * _gpus(pods) for pods in revisions)
 
 
-def _footprint(fleet: RevisionPods) -> int:
-    return fleet.shape.gpu.count if fleet.shape.gpu else fleet.shape.host_memory_bytes
+def _footprint(pods: RevisionPods) -> int:
+    return pods.shape.gpu.count if pods.shape.gpu else pods.shape.host_memory_bytes

@@ -9,11 +9,11 @@ from modelfleet.api.identity import ServiceKey
 class Update(Enum):
     DUE = auto()
     UNDER_WAY = auto()
-    """Or undone, which holds up the rest, so that a bad image stops at its first service."""
+    """The update is rolling out or was undone. It holds up the rest, so a bad image stops at one service."""
 
 
 class Turns:
-    """It keeps nothing that the services' own revisions do not tell a restarted operator again."""
+    """Gives one service at a time its turn. A restarted operator rebuilds it from the services' revisions."""
 
     def __init__(self, services: Iterable[ServiceKey]) -> None:
         self._unheard = set(services)
@@ -21,7 +21,7 @@ class Turns:
         self.current: ServiceKey | None = None
 
     def record(self, key: ServiceKey, update: Update | None) -> ServiceKey | None:
-        """Returns the service whose turn has come, if one's has."""
+        """Note where a service stands, and return the service whose turn has now come, if any."""
         self._unheard.discard(key)
         for services in self._services.values():
             services.discard(key)

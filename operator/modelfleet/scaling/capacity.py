@@ -1,6 +1,6 @@
 """What one replica can do, by the planner's own arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modelfleet.api.spec import Spec
 from modelfleet.hardware.cards import Speed
@@ -10,9 +10,12 @@ from modelfleet.sizing.profiles import EngineProfile, ModelSetup
 from modelfleet.sizing.roofline import Roofline, cpu_speed
 from modelfleet.sizing.shape import PodShape, Sizing
 
+# The scaler aims for these where the spec gives no SLO.
 DEFAULT_TTFT_SECONDS = 2.0
 DEFAULT_TPOT_SECONDS = 0.1
-"""With the line above, what to aim for where the spec gives no SLO."""
+
+_ALIKE_WITHIN = 0.1
+_COMPARED_PROMPT_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -22,28 +25,45 @@ class Pace:
     prefill_tokens_per_second: float
     step_tokens: int
     empty_step_seconds: float
-    """Of a step that reads only the weights."""
+    """The time of a step that reads only the weights."""
     full_cache_seconds: float
-    """What reading a full KV cache adds to a step."""
+    """The time that reading a full KV cache adds to a step."""
     ttft_seconds: float
     tpot_seconds: float
     prompt_tokens: int
-    """With the share of the KV cache below, a request as declared: for use until some are seen."""
+    """The declared size of a prompt. Like `request_kv_utilization`, it is used until requests are seen."""
     request_kv_utilization: float
     max_model_len: int
 
 
 @dataclass(frozen=True)
 class ReplicaCapacity:
+    """What one replica of one revision can hold, and how fast it is."""
+
     max_num_seqs: int
     pace: Pace | None = None
-    """None without a data sheet. A CPU has none: its cores are of any kind, shared, and may burst."""
+    """It is None without a data sheet. A CPU has none: its cores are of any kind, shared, and may burst."""
+    requests: int = 1
+    """The requests of the declared size that it holds at once, within the SLO."""
+    kv_cache_tokens: int = 1
+    prefill_seconds: float | None = None
+    """The estimated time to prefill a prompt of a fixed size, which is only used to compare revisions."""
+
+    def replaces(self, old: "ReplicaCapacity") -> float:
+        """Return how many old replicas one of these can replace, whether memory or speed is the limit.
+
+        Replicas that differ by less than the estimates' own error count as alike.
+        """
+        ratio = self.requests / old.requests
+        if self.prefill_seconds and old.prefill_seconds:
+            ratio = min(ratio, old.prefill_seconds / self.prefill_seconds)
+        return 1 if abs(ratio - 1) <= _ALIKE_WITHIN else ratio
 
 
 def replica_roofline(
     spec: Spec, facts: ModelFacts, profile: EngineProfile, shape: PodShape
 ) -> Roofline | None:
-    """None for a card of unknown speed."""
+    """Return the speed model of one replica, or None for a card of unknown speed."""
     gpu = shape.gpu
     if gpu is None:
         speed = cpu_speed(shape.cpu_cores, quantized=spec.engine.quantization is not None)
@@ -63,9 +83,15 @@ def replica_capacity(
     spec: Spec, facts: ModelFacts, profile: EngineProfile, sizing: Sizing
 ) -> ReplicaCapacity:
     shape, demand = sizing.shape, read_demand(spec, facts)
-    roofline = replica_roofline(spec, facts, profile, shape) if shape.gpu else None
-    if roofline is None or facts.task != "generate":
-        return ReplicaCapacity(shape.max_num_seqs)
+    roofline = replica_roofline(spec, facts, profile, shape)
+    capacity = ReplicaCapacity(
+        shape.max_num_seqs,
+        requests=max(1, sizing.plan.concurrency_per_replica),
+        kv_cache_tokens=max(1, sizing.plan.kv_cache_tokens),
+        prefill_seconds=roofline.step_seconds(0, _COMPARED_PROMPT_TOKENS) if roofline else None,
+    )
+    if roofline is None or shape.gpu is None or facts.task != "generate":
+        return capacity
     context = roofline.prompt_tokens + roofline.output_tokens // 2
     share = min(1, roofline.cache.sequence_bytes(context) / max(1, shape.kv_cache_bytes))
     # A typical batch, as a mixture of experts reads more of its weights for more tokens.
@@ -84,4 +110,4 @@ def replica_capacity(
         request_kv_utilization=share,
         max_model_len=shape.max_model_len,
     )
-    return ReplicaCapacity(shape.max_num_seqs, pace)
+    return replace(capacity, pace=pace)

@@ -1,4 +1,4 @@
-"""How many replicas the last few rounds ask for."""
+"""Recommends a replica count from the last few rounds of load."""
 
 import math
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ _LEAST_QUEUE_STEP = 4
 
 class ScaleReason(StrEnum):
     PLANNED = "Planned"
+    RESIZED = "Resized"
     FIXED = "FixedReplicas"
     MINIMUM = "MinReplicas"
     MAXIMUM = "MaxReplicas"
@@ -55,19 +56,19 @@ def wanted_replicas(
     capacity: ReplicaCapacity,
     policy: Autoscaling,
 ) -> ScaleDecision:
-    """`current` counts the pods that are starting.
+    """Recommend a number of replicas of this capacity for the load in the last rounds.
 
-    Demand comes from the load and from the ready pods, never from `current`, so pods that are still
-    starting cannot make growth feed on itself.
+    `current` includes the pods that are starting. Demand comes from the load and from the ready pods,
+    never from `current`, so pods that are still starting cannot make growth feed on itself.
     """
     now = rounds[-1]
     if current == 0:
         return _from_zero(rounds)
 
     asked = _asked_by_each_signal(rounds, tokens, capacity, policy)
-    silent = now.ready - now.readable if now.readable else 0
+    silent = now.silent_size if now.readable else 0
     # A silent pod counts as one that is exactly at its targets.
-    wanted = math.ceil(round(max(asked.values()), 6)) + silent
+    wanted = _whole(max(asked.values()) + silent)
     figures = _figures(now, tokens, policy)
     if wanted > current and not _is_backlog_clearing(rounds, policy):
         # The signals that a user sets a target for are named first.
@@ -82,8 +83,12 @@ def wanted_replicas(
         return ScaleDecision(current, ScaleReason.UNKNOWN, f"{now.fault}, so the count is held")
     # An empty queue does not mean idle: keep what runs the present requests.
     in_use = (now.running or 0) / (capacity.max_num_seqs * policy.target_kv_utilization)
-    needed = max(wanted, max(1, math.ceil(round(in_use, 6))) + silent)
+    needed = max(wanted, _whole(max(in_use, min(1, now.readable_size)) + silent))
     return ScaleDecision(0 if _is_idle(rounds) else min(current, needed), ScaleReason.KNOWN, figures)
+
+
+def _whole(replicas: float) -> int:
+    return math.ceil(round(replicas, 6))
 
 
 def _from_zero(rounds: Sequence[Round]) -> ScaleDecision:
@@ -99,7 +104,7 @@ def _from_zero(rounds: Sequence[Round]) -> ScaleDecision:
 
 
 def _is_idle(rounds: Sequence[Round]) -> bool:
-    """Only a gateway could wake the service again, so without one it is never idle."""
+    """Say whether no request runs, waits or arrives. A service with no gateway to wake it is never idle."""
     now = rounds[-1]
     if not now.gateway or not now.gateway.is_complete or now.gateway.in_flight or now.readable < now.ready:
         return False
@@ -136,7 +141,7 @@ def _asked_by_each_signal(
 def _with_headroom(
     demand: float, headroom: float, full_at_replicas: float = _FULL_HEADROOM_REPLICAS
 ) -> float:
-    """Square-root staffing: the swings of many independent users grow as the root of their number."""
+    """Add spare replicas by square-root staffing, as independent users' swings grow with that root."""
     demand = max(demand, 0)
     return demand + headroom * math.sqrt(demand) * min(1, demand / full_at_replicas)
 
@@ -145,18 +150,18 @@ def _for_the_queue(rounds: Sequence[Round], capacity: ReplicaCapacity, policy: A
     now, target = rounds[-1], policy.target_queue_length
     # A queue that clears within seconds is gone long before a new replica could start.
     waiting = min(each.waiting for each in last_seconds(rounds, _STANDING_SECONDS))
-    pods = now.readable or now.ready
+    pods, size = now.readable or now.ready, now.readable_size or now.ready_size
     if waiting <= target * pods:
-        return waiting / target
+        return waiting / target * (size / pods) if pods else 0
     # A new replica runs as many requests as each present one does, besides those that may wait on it.
-    running = (now.running or 0) / pods if pods else capacity.max_num_seqs
-    replicas = pods + (waiting - target * pods) / (running + target)
+    running = (now.running or 0) / size if pods else capacity.max_num_seqs
+    replicas = size + (waiting - target * pods) / (running + target)
     # A backlog grows for as long as pods take to start, and says little of the load after that.
-    return min(replicas, pods + max(pods, _LEAST_QUEUE_STEP))
+    return min(replicas, size + max(size, _LEAST_QUEUE_STEP))
 
 
 def _is_backlog_clearing(rounds: Sequence[Round], policy: Autoscaling) -> bool:
-    """Any number of replicas look full while they work off a backlog, which is no reason for more."""
+    """Say whether a backlog is being worked off. Any number of replicas look full meanwhile."""
     recent = last_seconds(rounds, _SETTLING_SECONDS)
     now, worst = recent[-1], max(recent, key=lambda each: each.waiting)
     if worst.waiting <= policy.target_queue_length * now.ready:
@@ -170,13 +175,13 @@ def _is_backlog_clearing(rounds: Sequence[Round], policy: Autoscaling) -> bool:
 def _figures(now: Round, tokens: TokenDemand | None, policy: Autoscaling) -> str:
     if pods := now.readable or now.ready:
         parts = [
-            f"{now.waiting / pods:.3g} requests waiting a replica, target {policy.target_queue_length:g}"
+            f"{now.waiting / pods:.3g} requests waiting per replica, target {policy.target_queue_length:g}"
         ]
     else:
         parts = [f"{now.waiting:.0f} requests held at the gateway, with no replica ready"]
     if now.kv_utilization is not None:
         parts.append(
-            f"KV cache at {now.kv_utilization / pods:.0%}, target {policy.target_kv_utilization:.0%}"
+            f"KV cache at {now.kv_utilization / now.kv_size:.0%}, target {policy.target_kv_utilization:.0%}"
         )
     elif now.readable and now.running is not None:
         parts.append(f"the engine reports no KV use, so its {now.running:.0f} running requests stand in")

@@ -1,4 +1,4 @@
-"""What the load has asked for lately. Replicas follow the highest wish that is still fresh."""
+"""Keeps a service's recent load, and the highest recommendation made within `scaleDownDelay`."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,35 +22,37 @@ class _Wish(NamedTuple):
 class LoadHistory:
     rounds: tuple[Round, ...] = ()
     tokens: TokenDemand | None = None
-    wishes: tuple[_Wish, ...] = ()
-    """Oldest and highest first. One that a later wish equals or passes can never matter again."""
+    recommendations: tuple[_Wish, ...] = ()
+    """The oldest and highest comes first. One that a later one equals or passes is dropped."""
     started_seconds: float | None = None
     is_complete: bool = False
     """Whether it covers a whole delay. Until then, as after a restart, low load proves nothing."""
     unknown_rounds: int = 0
     signals: tuple[str, ...] | None = None
-    """Those in use. None until two rounds have been read, which is what a rate takes."""
+    """The signals in use. It is None until two rounds have been read, since a rate needs two."""
     pod_requests: dict[str, float | None] = field(default_factory=dict)
-    """On each ready pod in the last round. None for one that was silent."""
+    """The requests on each ready pod in the last round, or None for a pod that was silent."""
 
     def adding(
         self, sample: Sample, current: int, capacity: ReplicaCapacity, policy: Autoscaling
     ) -> "LoadHistory":
+        """Return this history with one more sample, and the recommendation that follows from it."""
         now_seconds, delay_seconds = sample.at_seconds, duration_seconds(policy.scale_down_delay)
-        rounds = (*self.rounds, sum_up(sample))
+        rounds = (*self.rounds, sum_up(sample, capacity))
         rounds = rounds[-max(2, len(last_seconds(rounds, SUSTAINED_SECONDS))) :]
         tokens = token_demand(rounds, self.tokens, capacity)
         decision = wanted_replicas(rounds, tokens, current, capacity, policy)
         kept = tuple(
-            wish
-            for wish in self.wishes
-            if wish.decision.replicas > decision.replicas and now_seconds - wish.at_seconds < delay_seconds
+            earlier
+            for earlier in self.recommendations
+            if earlier.decision.replicas > decision.replicas
+            and now_seconds - earlier.at_seconds < delay_seconds
         )
         started = now_seconds if self.started_seconds is None else self.started_seconds
         return LoadHistory(
             rounds=rounds,
             tokens=tokens,
-            wishes=(*kept, _Wish(now_seconds, decision)),
+            recommendations=(*kept, _Wish(now_seconds, decision)),
             started_seconds=started,
             is_complete=now_seconds - started >= delay_seconds,
             unknown_rounds=self.unknown_rounds + 1 if decision.reason == ScaleReason.UNKNOWN else 0,
@@ -64,16 +66,20 @@ class LoadHistory:
         return self.unknown_rounds >= _BLIND_ROUNDS
 
     @property
+    def knows_load(self) -> bool:
+        return bool(self.rounds and self.rounds[-1].readable)
+
+    @property
     def peak(self) -> ScaleDecision | None:
-        return self.wishes[0].decision if self.wishes else None
+        return self.recommendations[0].decision if self.recommendations else None
 
     @property
     def latest(self) -> ScaleDecision | None:
-        return self.wishes[-1].decision if self.wishes else None
+        return self.recommendations[-1].decision if self.recommendations else None
 
 
 def _signals(rounds: tuple[Round, ...], capacity: ReplicaCapacity) -> tuple[str, ...]:
-    """Over all the rounds that are kept, so that one lost scrape changes no status."""
+    """List the signals in any of the rounds, so that one lost scrape changes no status."""
     has_kv = any(each.kv_utilization is not None for each in rounds)
     has_gateway = any(each.gateway for each in rounds)
     in_use = {

@@ -1,7 +1,9 @@
-"""One round of a service's load: as pods and gateways report it, and summed."""
+"""One round of a service's load, as its pods and the gateways report it, and summed over the pods."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+from modelfleet.scaling.capacity import ReplicaCapacity
 
 ROUND_SECONDS = 2
 
@@ -55,6 +57,8 @@ class GatewayLoad:
 
 @dataclass(frozen=True)
 class Sample:
+    """One reading of every ready pod and of the gateways."""
+
     at_seconds: float
     pods: Mapping[str, PodLoad | None]
     """Each ready pod by name: None where it could not be read."""
@@ -63,35 +67,55 @@ class Sample:
     """If so, the pods' figures change only as often as Prometheus scrapes them."""
     fault: str = "no replica reports its load"
     """What to tell the user if no pod could be read."""
+    old_pods: Mapping[str, ReplicaCapacity] = field(default_factory=dict)
+    """The capacity of each pod that is not of the revision being scaled."""
 
 
 @dataclass(frozen=True)
 class Round:
-    """A sample, summed over the pods. The gateway's counts stand in for what the engines lack."""
+    """A sample, summed over the pods. The gateway's counts stand in for what the engines lack.
+
+    A size is in replicas of the revision being scaled, so eight old pods may have a size of 1.
+    """
 
     at_seconds: float
     is_from_prometheus: bool
     fault: str
     ready: int
     readable: int
+    ready_size: float
+    readable_size: float
     waiting: float
-    """At the engines and at the gateway."""
+    """The requests that wait, at the engines and at the gateway."""
     running: float | None
     kv_utilization: float | None
-    """A sum, so 1.5 is one and a half replicas' worth."""
+    """The cached tokens, divided by those that one replica of the revision being scaled can hold."""
+    kv_size: float
+    """The same for the tokens that the readable pods can hold."""
     rates: tuple[TokenRates, ...]
     gateway: GatewayLoad | None
     has_queue_gauge: bool
+
+    @property
+    def silent_size(self) -> float:
+        return self.ready_size - self.readable_size
 
     @property
     def sees_all_requests(self) -> bool:
         return self.gateway is not None and self.gateway.is_complete
 
 
-def sum_up(sample: Sample) -> Round:
+def sum_up(sample: Sample, capacity: ReplicaCapacity) -> Round:
+    """Sum a sample over its pods. `capacity` is that of the revision being scaled."""
     gateway = sample.gateway
     is_counted = gateway is not None and gateway.is_complete
-    loads = [load for load in sample.pods.values() if load and (load.waiting is not None or is_counted)]
+    read = {
+        pod: load for pod, load in sample.pods.items() if load and (load.waiting is not None or is_counted)
+    }
+    loads = read.values()
+    own = {pod: sample.old_pods.get(pod, capacity) for pod in sample.pods}
+    sizes = {pod: 1 / capacity.replaces(own[pod]) for pod in own}
+    kv_sizes = {pod: own[pod].kv_cache_tokens / capacity.kv_cache_tokens for pod in read}
     waiting = _total(load.waiting for load in loads)
     running = _total(load.running for load in loads)
     if running is None and gateway:
@@ -102,9 +126,16 @@ def sum_up(sample: Sample) -> Round:
         fault=sample.fault,
         ready=len(sample.pods),
         readable=len(loads),
+        ready_size=sum(sizes.values()),
+        readable_size=sum(sizes[pod] for pod in read),
         waiting=(waiting or 0) + (gateway.held if gateway else 0),
         running=running,
-        kv_utilization=_total(load.kv_utilization for load in loads),
+        kv_utilization=_total(
+            load.kv_utilization * kv_sizes[pod]
+            for pod, load in read.items()
+            if load.kv_utilization is not None
+        ),
+        kv_size=sum(kv_sizes.values()),
         rates=tuple(load.rates for load in loads if load.rates),
         gateway=gateway,
         has_queue_gauge=waiting is not None,
@@ -112,13 +143,13 @@ def sum_up(sample: Sample) -> Round:
 
 
 def last_seconds(rounds: Sequence[Round], seconds: float) -> Sequence[Round]:
-    """The rounds that span about this long, both ends included."""
+    """Return the last rounds that span about this long, both ends included."""
     since = rounds[-1].at_seconds - seconds - ROUND_SECONDS / 2
     return [each for each in rounds if each.at_seconds > since]
 
 
 def arrivals(rounds: Sequence[Round]) -> tuple[float, float]:
-    """Requests and their prompt tokens, at the gateway, between the first round and the last."""
+    """Return the requests, and their prompt tokens, that came to the gateway during the rounds."""
     counts = [each.gateway for each in rounds if each.gateway]
     if not counts:
         return 0, 0

@@ -1,6 +1,7 @@
 """The replica count of a service: fixed, planned or following its load, within its bounds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from modelfleet.api.plan import Plan
@@ -9,6 +10,7 @@ from modelfleet.scaling.demand import ScaleDecision, ScaleReason
 from modelfleet.scaling.history import LoadHistory
 from modelfleet.sizing.shape import Sizing
 
+_NEGLIGIBLE_REPLICAS = 0.1
 _HOLDING = (ScaleReason.KNOWN, ScaleReason.UNKNOWN)
 
 
@@ -18,7 +20,7 @@ def most_replicas(spec: Spec, plan: Plan) -> int:
 
 
 def bounds(spec: Spec, sizing: Sizing) -> tuple[int, int]:
-    """A bound that the user gave wins over a default on the other side."""
+    """Return the fewest and the most replicas. A given bound wins over the other side's default."""
     given = spec.autoscaling
     most = most_replicas(spec, sizing.plan)
     fewest = min(sizing.mean_replicas, most) if given.min_replicas is None else given.min_replicas
@@ -32,7 +34,7 @@ def first_replicas(spec: Spec, sizing: Sizing) -> int:
 def choose_replicas(
     spec: Spec, sizing: Sizing, last: ScaleDecision | None, history: LoadHistory
 ) -> ScaleDecision:
-    """Returns `last` itself while nothing has changed, so that a settled service causes no writes."""
+    """Choose the replica count. While nothing changes it is `last` itself, which causes no write."""
     if spec.replicas is not None:
         return ScaleDecision(spec.replicas, ScaleReason.FIXED, "spec.replicas is set, so autoscaling is off")
     fewest, most = bounds(spec, sizing)
@@ -49,6 +51,22 @@ def choose_replicas(
             last.replicas, ScaleReason.PLANNED, "spec.replicas was removed; autoscaling is on"
         )
     return _follow_load(last, history, fewest, most, spec.autoscaling)
+
+
+def resized(running: Sequence[tuple[int, float]], planned: int, is_load_unknown: bool) -> ScaleDecision:
+    """Choose the first count of a revision whose replicas are unlike those that run.
+
+    `running` gives each running revision's replicas, and the size of one in new replicas. Unless the load
+    is unknown, a large replica is not assumed to be full: the next round adds what the load needs.
+    """
+    same_capacity = sum(replicas * size for replicas, size in running)
+    one_for_one = sum(replicas * min(size, 1) for replicas, size in running)
+    needed = same_capacity if is_load_unknown else max(one_for_one, min(same_capacity, planned))
+    message = (
+        f"the capacity of the running replicas ({sum(replicas for replicas, _ in running)}) "
+        f"equals {same_capacity:.1f} of the new revision's"
+    )
+    return ScaleDecision(max(1, math.ceil(needed - _NEGLIGIBLE_REPLICAS)), ScaleReason.RESIZED, message)
 
 
 def _follow_load(

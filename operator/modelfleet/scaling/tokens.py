@@ -1,4 +1,4 @@
-"""Token demand: the replicas that the arriving work needs, which shows before any queue does."""
+"""Works out the replicas that the arriving tokens need, which shows before any queue forms."""
 
 import math
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class Baseline:
         return Baseline(*(mean + (figure - mean) * share for mean, figure in pairs))
 
     def after_step(self, span: Sequence[Round], prompt_tokens_per_second: float) -> float:
-        """The replicas for the span's traffic, if far more requests came than chance allows; or else 0."""
+        """Return the replicas for the span's traffic if far more requests came than chance allows, or 0."""
         came = arrivals(span)[0]
         expected = self.requests_per_second * (span[-1].at_seconds - span[0].at_seconds)
         is_step = came > max(_STEP_FACTOR * expected, expected + _STEP_DEVIATIONS * (math.sqrt(expected) + 1))
@@ -72,11 +72,11 @@ class Baseline:
 @dataclass(frozen=True)
 class TokenDemand:
     sustained_replicas: float
-    """To prefill and decode the last minute's tokens as fast as they came."""
+    """The replicas that would prefill and decode the last minute's tokens as fast as they came."""
     step_replicas: float
-    """The same for the last few seconds, whose decoding is still to come. 0 unless the load has jumped."""
+    """The same for the last few seconds, whose decoding is still to come. It is 0 unless the load jumped."""
     burst_replicas: float
-    """To prefill the last round's prompts before their first tokens are late."""
+    """The replicas that would prefill the last round's prompts before their first tokens are late."""
     surge_share: float
     """The share of the last few seconds' prompts that neither the usual rate nor chance explains."""
     prompt_tokens_per_second: float
@@ -88,7 +88,10 @@ class TokenDemand:
 def token_demand(
     rounds: Sequence[Round], earlier: TokenDemand | None, capacity: ReplicaCapacity
 ) -> TokenDemand | None:
-    """`earlier` is the last round's. None where nothing counts tokens, or the replica's speed is unknown."""
+    """Return the token demand now, given the last round's in `earlier`.
+
+    It is None where nothing counts tokens, or where the replica's speed is unknown.
+    """
     pace, seconds = capacity.pace, rounds[-1].at_seconds - rounds[0].at_seconds
     if not pace or not seconds or not any(each.rates or each.gateway for each in rounds):
         return None
@@ -127,7 +130,7 @@ def token_demand(
     before = earlier.baseline if earlier else Baseline()
     share = min(1, round_seconds / (min(trend.seen_seconds, _BASELINE_SECONDS) or 1))
     baseline = before.towards(Baseline(replicas, sustained, arrivals(rounds)[0] / seconds), share)
-    # The highest wish is kept for minutes, so the swings of a half minute count only beyond chance.
+    # The highest recommendation is kept for minutes, so the swings of a half minute count only beyond chance.
     requests = max(1, sustained * seconds / max(1, prompt_tokens))
     beyond_chance = replicas * (1 - _SWING_DEVIATIONS / math.sqrt(requests))
     # Just after a start, a few rounds must not pass for a trend.
@@ -145,7 +148,7 @@ def token_demand(
 
 
 def _served(rounds: Sequence[Round]) -> TokenRates:
-    """As totals, from the first round to the last."""
+    """Total the tokens that were served from the first round to the last."""
     prefilled = generated = cached = 0.0
     for before, now in pairwise(rounds):
         elapsed = now.at_seconds - before.at_seconds
@@ -157,7 +160,7 @@ def _served(rounds: Sequence[Round]) -> TokenRates:
 
 
 def _queue_growth(rounds: Sequence[Round]) -> float:
-    """A pod or a gateway that comes into view brings a queue that did not just arrive."""
+    """Return how much the queue grew, without the queue of a pod or gateway that just came into view."""
     return sum(
         now.waiting - before.waiting
         for before, now in pairwise(rounds)
@@ -167,14 +170,14 @@ def _queue_growth(rounds: Sequence[Round]) -> float:
 
 
 def _uncached_prompt_tokens(rounds: Sequence[Round], served: TokenRates, pace: Pace) -> float:
-    """Of the mean request."""
+    """Return the prompt tokens of the mean request that the prefix cache does not hold."""
     requests, estimated_tokens = arrivals(rounds)
     tokens = min(estimated_tokens / requests, pace.max_model_len) if requests else pace.prompt_tokens
     return tokens * served.prefilled / (served.prefilled + served.cached) if served.cached else tokens
 
 
 def _by_chance(usual_tokens_per_second: float, prompt_tokens: float) -> float:
-    """How far independent arrivals, of exponential sizes, may lift the rate of a few seconds."""
+    """Return how far independent arrivals, of exponential sizes, may lift the rate of a few seconds."""
     lump = 2 * prompt_tokens / _SURGE_SECONDS
     return _CHANCE_DEVIATIONS * math.sqrt(usual_tokens_per_second * lump) + lump
 
@@ -192,7 +195,7 @@ def _replicas_at(
     prompt_rate: float,
     output_rate: float,
 ) -> float:
-    """Replicas that would carry these tokens a second with `batch` streams on each, within the SLO."""
+    """Return the replicas that carry these token rates within the SLO, with `batch` streams on each."""
     decode_seconds = max(
         pace.empty_step_seconds + kv_utilization * pace.full_cache_seconds,
         batch / pace.prefill_tokens_per_second,

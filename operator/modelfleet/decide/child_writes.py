@@ -1,0 +1,151 @@
+"""Lists the writes that make a service's children what was decided. A settled service has none."""
+
+from collections.abc import Mapping
+
+from modelfleet.api import kinds, names
+from modelfleet.api.base import Json
+from modelfleet.api.identity import API_VERSION, KIND, Owner
+from modelfleet.api.settings import Settings
+from modelfleet.decide.revision_problems import lost_replicas
+from modelfleet.decide.serving import HANDOVER_SECONDS, Serving
+from modelfleet.decide.snapshot import Children, Workloads, true_condition
+from modelfleet.decide.writes import Apply, Merge, Write, applied, deletions
+from modelfleet.manifests import children as manifests
+from modelfleet.manifests import guards
+from modelfleet.rollout.revision import StoredRevision
+
+_RETIRED_REVISIONS_KEPT = 3
+_COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
+_UNKNOWN_COST = 2**31 - 1
+
+
+def job_writes(live: dict[str, Json], *jobs: Json | None) -> list[Write]:
+    """Create these Jobs where they are missing, and delete every other."""
+    wanted = {job["metadata"]["name"]: job for job in jobs if job}
+    created: list[Write] = [Apply(kinds.JOBS, job) for name, job in wanted.items() if name not in live]
+    return created + deletions(kinds.JOBS, [job for name, job in live.items() if name not in wanted])
+
+
+def guard_writes(owner: Owner, children: Children, settings: Settings) -> list[Write]:
+    if policy := guards.network_policy(owner, settings):
+        return applied(kinds.POLICIES, policy, children.policies.get(policy["metadata"]["name"]))
+    return deletions(kinds.POLICIES, list(children.policies.values()))
+
+
+def serving_writes(
+    owner: Owner,
+    serving: Serving,
+    children: Children,
+    workloads: Workloads,
+    pod_requests: Mapping[str, float | None],
+) -> list[Write]:
+    """List the writes in an order that is safe to stop at any point: record, then add, then take away."""
+    revisions, replicas = serving.review.revisions, serving.step.replicas
+    budget = guards.disruption_budget(owner, sum(lost_replicas(workloads, name) for name in replicas))
+    return [
+        *(write for revision in revisions for write in _record(owner, revision, children)),
+        *_service_writes(owner, serving, children, workloads),
+        *_deletion_costs(replicas, workloads, pod_requests),
+        *_deployment_writes(owner, serving, workloads),
+        *applied(kinds.BUDGETS, budget, children.budgets.get(budget["metadata"]["name"])),
+        *deletions(kinds.DEPLOYMENTS, _unwanted_deployments(serving, workloads)),
+        *deletions(kinds.REVISIONS, [children.revisions[name] for name in _expired(serving, workloads)]),
+    ]
+
+
+def is_service_name_taken(owner: Owner, service: Json | None) -> bool:
+    """Say whether the Service is another's. One that an earlier resource of this name left can be reused."""
+    return service is not None and not any(
+        (reference["apiVersion"], reference["kind"], reference["name"]) == (API_VERSION, KIND, owner.name)
+        for reference in service["metadata"].get("ownerReferences", [])
+    )
+
+
+def _record(owner: Owner, revision: StoredRevision, children: Children) -> list[Write]:
+    """Store a revision or its progress. Nothing may run, or be undone, unless that is recorded."""
+    if (stored := children.revisions.get(revision.name)) is None:
+        return [Apply(kinds.REVISIONS, manifests.controller_revision(owner, revision), blocks=revision.name)]
+    if manifests.has_progress(stored, revision):
+        return []
+    blocks = revision.name if revision.undone else None
+    return [Merge(kinds.REVISIONS, revision.name, manifests.revision_progress(revision), blocks)]
+
+
+def _service_writes(owner: Owner, serving: Serving, children: Children, workloads: Workloads) -> list[Write]:
+    """Hold the Service to one good revision, from before a revision on trial has a pod until it has none."""
+    if is_service_name_taken(owner, children.service):
+        return []
+    revisions, running = serving.review.revisions, {*serving.step.replicas, *workloads.deployments}
+    on_trial = [r.name for r in revisions if r.on_trial and (r.name in running or workloads.pods_of(r.name))]
+    if not on_trial:
+        return applied(kinds.SERVICES, manifests.service(owner), children.service)
+    good = [revision.name for revision in revisions if revision.is_good]
+    only = max(good, key=workloads.ready_replicas, default=serving.review.active.name)
+    return applied(kinds.SERVICES, manifests.service(owner, only), children.service, blocks=on_trial[0])
+
+
+def _deletion_costs(
+    replicas: dict[str, int], workloads: Workloads, pod_requests: Mapping[str, float | None]
+) -> list[Write]:
+    """Mark a shrinking Deployment's pods with their requests, so that the least busy ones are removed."""
+    writes: list[Write] = []
+    for name, count in replicas.items():
+        if not 0 < count < workloads.wanted_replicas(name):
+            continue
+        for meta in (pod["metadata"] for pod in workloads.pods_of(name)):
+            if meta["name"] not in pod_requests:
+                continue
+            requests = pod_requests[meta["name"]]
+            # A silent pod may be the busiest of all.
+            cost = str(_UNKNOWN_COST if requests is None else min(round(requests), _UNKNOWN_COST))
+            if meta.get("annotations", {}).get(_COST_ANNOTATION, "0") != cost:
+                writes.append(
+                    Merge(kinds.PODS, meta["name"], {"metadata": {"annotations": {_COST_ANNOTATION: cost}}})
+                )
+    return writes
+
+
+def _deployment_writes(owner: Owner, serving: Serving, workloads: Workloads) -> list[Write]:
+    by_name, step = {revision.name: revision for revision in serving.review.revisions}, serving.step
+    writes: list[Write] = []
+    for index, (name, replicas) in enumerate(step.replicas.items()):
+        deployment = manifests.deployment(owner, by_name[name], replicas)
+        if index == 0 and step.in_place_of is not None:
+            deployment = names.annotated(deployment, {manifests.IN_PLACE_ANNOTATION: str(step.in_place_of)})
+        writes += applied(kinds.DEPLOYMENTS, deployment, workloads.deployments.get(name))
+    return writes
+
+
+def _unwanted_deployments(serving: Serving, workloads: Workloads) -> list[Json]:
+    by_name, active = {r.name: r for r in serving.review.revisions}, serving.review.active.name
+
+    def may_go(name: str) -> bool:
+        if (revision := by_name.get(name)) is None:
+            # Someone deleted its revision, so it cannot be stepped down. It waits for its successor.
+            is_replaced = workloads.ready_replicas(active) >= serving.scale.decision.replicas
+            return is_replaced and active in workloads.deployments
+        if revision.is_good:
+            return active in workloads.deployments  # The API server may yet refuse the successor.
+        return bool(revision.undone) or not _is_creating_pods(workloads, name)
+
+    return [
+        live
+        for name, live in workloads.deployments.items()
+        if name not in serving.step.replicas and may_go(name)
+    ]
+
+
+def _is_creating_pods(workloads: Workloads, name: str) -> bool:
+    """Say whether a Deployment's pods are about to appear. Were it deleted now, they would go uncounted."""
+    is_refused = true_condition(workloads.deployments[name], "ReplicaFailure")
+    is_short = len(workloads.all_pods_of(name)) < workloads.wanted_replicas(name)
+    return is_short and not is_refused and workloads.age_seconds(name) < HANDOVER_SECONDS
+
+
+def _expired(serving: Serving, workloads: Workloads) -> list[str]:
+    """List the retired revisions to delete. The ways back from a bad revision are always kept."""
+    revisions = serving.review.revisions
+    last_good = next((r.name for r in revisions if r.is_good), None)
+    last_proven = next((r.name for r in revisions if r.is_good and not r.probation_since), None)
+    in_use = {*workloads.deployments, *serving.step.replicas, last_good, last_proven}
+    return [r.name for r in revisions[1:] if r.name not in in_use][_RETIRED_REVISIONS_KEPT:]

@@ -1,0 +1,84 @@
+"""Sets a status's conditions and state, and lists the Events for what has changed in it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from modelfleet.api.status import Condition, Status
+from modelfleet.decide.pod_problems import Problem
+from modelfleet.decide.wording import counted, ready_count, shortened
+
+MESSAGE_CHARACTERS = 4000
+
+
+class Finding(NamedTuple):
+    """What a condition should say."""
+
+    holds: bool
+    reason: str
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Event:
+    type: str
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Writes conditions for one generation of a spec, and keeps the transition times of the stored status."""
+
+    before: Status
+    generation: int
+    timestamp: str
+
+    def set(self, status: Status, problem: Problem | None, findings: dict[str, Finding]) -> Status:
+        """Return the status with these conditions. The problem sets the state, Reconciling and Stalled."""
+        state = problem.reason if problem else findings["Ready"].reason
+        ordered = {"Ready": findings["Ready"]}
+        for kind, is_stalled in (("Reconciling", False), ("Stalled", True)):
+            holds = problem is not None and problem.is_stalled == is_stalled
+            ordered[kind] = Finding(holds, state, problem.message if problem and holds else "")
+        conditions = [self._condition(kind, finding) for kind, finding in (ordered | findings).items()]
+        return status.model_copy(
+            update={"observed_generation": self.generation, "state": state, "conditions": conditions}
+        )
+
+    def with_problem(self, status: Status, problem: Problem) -> Status:
+        """Return the status with another problem in place of its own, for a reconcile that was cut short."""
+        kept = (c for c in status.conditions if c.type not in ("Reconciling", "Stalled"))
+        findings = {c.type: Finding(c.status == "True", c.reason, c.message) for c in kept}
+        if not status.holding("Ready"):
+            findings["Ready"] = Finding(False, problem.reason, problem.message)
+        return self.set(status, problem, findings)
+
+    def _condition(self, kind: str, finding: Finding) -> Condition:
+        unchanged = (c for c in self.before.conditions if (c.type, c.status) == (kind, str(finding.holds)))
+        return Condition(
+            type=kind,
+            status="True" if finding.holds else "False",
+            reason=finding.reason,
+            message=shortened(finding.message, MESSAGE_CHARACTERS),
+            observed_generation=self.generation,
+            last_transition_time=next((c.last_transition_time for c in unchanged), self.timestamp),
+        )
+
+
+def events_between(before: Status, after: Status) -> list[Event]:
+    events = []
+    if (was := before.scaling) and (now := after.scaling) and was.desired_replicas != now.desired_replicas:
+        message = f"Scaled from {was.desired_replicas} to {counted(now.desired_replicas, 'replica')}"
+        events.append(Event("Normal", now.reason, f"{message}: {now.message}."))
+    if (now := after.scaling) and now.blocked and not (was and was.blocked):
+        message = f"{ready_count(after.ready_replicas, now.desired_replicas)} {now.blocked}"
+        events.append(Event("Warning", "ScaleUpBlocked", message))
+    if after.state != before.state:
+        stalled = after.holding("Stalled")
+        if shown := stalled or after.holding("Reconciling") or after.holding("Ready"):
+            events.append(Event("Warning" if stalled else "Normal", shown.reason, shown.message))
+    if (degraded := after.holding("Degraded")) and not before.holding("Degraded"):
+        events.append(Event("Warning", degraded.reason, degraded.message))
+    if after.measured and after.measured.warning and after.measured != before.measured:
+        events.append(Event("Warning", "KVCacheShort", after.measured.warning))
+    return events

@@ -1,0 +1,178 @@
+"""Explains why one pod is not ready, in words that a user can act on."""
+
+import re
+from dataclasses import dataclass
+
+from modelfleet.api.base import Json
+from modelfleet.decide.snapshot import Workloads, condition_of, true_condition
+from modelfleet.decide.wording import log_tail, scheduler_cause, sentence
+from modelfleet.manifests.model_access import DOWNLOAD_CONTAINER
+from modelfleet.rollout.probation import MOST_RESTARTS
+
+PATIENCE_SECONDS = 600
+"""Time enough for a node autoscaler to bring a GPU node, or for a registry to come back."""
+NODE_NOT_READY = "NodeNotReady"
+
+_CREATION_SECONDS = 1800  # An engine's image may be 20 GB.
+_ATTACH_SECONDS = 90
+_WAITING_REASONS = {
+    "ErrImagePull": "ImagePullFailed",
+    "ImagePullBackOff": "ImagePullFailed",
+    "ErrImageNeverPull": "ImagePullFailed",
+    "InvalidImageName": "ImagePullFailed",
+    "CreateContainerConfigError": "PodMisconfigured",
+    "CreateContainerError": "PodMisconfigured",
+}
+_NO_DRIVER = re.compile(r"driver not loaded|nvml error|unresolvable CDI devices", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that stands between a service and its spec."""
+
+    reason: str
+    message: str
+    is_stalled: bool = True
+    """Whether it needs the user. It is False while the problem may yet pass by itself."""
+    is_fatal: bool = False
+    """Whether a revision that has never been ready should be undone for it."""
+    lacks_room: bool = False
+    """Whether a pod waits for GPUs, CPU, memory or quota."""
+    is_overdue: bool = False
+    """Whether a pod has waited for a place for longer than PATIENCE_SECONDS."""
+
+
+def pod_problem(workloads: Workloads, pod: Json) -> Problem | None:
+    """Return what keeps a pod from being ready, or None if it is ready or is starting as usual."""
+    if true_condition(pod, "Ready"):
+        return None
+    name, status = pod["metadata"]["name"], pod.get("status", {})
+    scheduled, readiness = condition_of(pod, "PodScheduled"), condition_of(pod, "Ready")
+    since = readiness.get("lastTransitionTime") or scheduled.get("lastTransitionTime")
+    # The engine's image is pulled, and its model loaded, only after the download.
+    downloaded = (true_condition(pod, "Initialized") or {}).get("lastTransitionTime") or ""
+    unready_seconds = workloads.seconds_since(max(since or pod["metadata"]["creationTimestamp"], downloaded))
+    overdue = unready_seconds > PATIENCE_SECONDS
+    if scheduled.get("reason") == "Unschedulable":
+        cause = scheduler_cause(scheduled.get("message", ""))
+        message = f"No node takes pod {name}: {cause}"
+        return Problem(
+            "Unschedulable", message, overdue, overdue, "Insufficient " in cause, is_overdue=overdue
+        )
+    containers = (status.get("initContainerStatuses") or []) + (status.get("containerStatuses") or [])
+    for container in containers:
+        if problem := _container_problem(name, container, readiness, overdue):
+            return problem
+    return (
+        _download(pod, containers, unready_seconds)
+        or _claim_held_elsewhere(workloads, pod, unready_seconds)
+        or _slowness(pod, unready_seconds)
+    )
+
+
+def last_ending(container: Json) -> Json:
+    """Return how a container last ended, or an empty dict if it never has."""
+    ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated")
+    return ended or {}
+
+
+def is_nodes_fault(ended: Json) -> bool:
+    """Say whether a container ended because its node rebooted, or had no GPU driver yet."""
+    # After a reboot, the container runtime finds the container gone and doesn't know why.
+    if ended.get("reason") in ("Unknown", "ContainerStatusUnknown"):
+        return True
+    never_ran = ended.get("reason") in ("StartError", "ContainerCannotRun")
+    return never_ran and bool(_NO_DRIVER.search(ended.get("message", "")))
+
+
+def _container_problem(pod: str, container: Json, readiness: Json, overdue: bool) -> Problem | None:
+    waiting, ended = container.get("state", {}).get("waiting", {}), last_ending(container)
+    if reason := _WAITING_REASONS.get(waiting.get("reason", "")):
+        cause = sentence(waiting.get("message") or waiting["reason"])
+        if _NO_DRIVER.search(cause):
+            return Problem(NODE_NOT_READY, f"Pod {pod} waits for its node's GPU driver: {cause}", overdue)
+        return Problem(reason, f"Pod {pod} cannot start: {cause}", is_fatal=overdue)
+    restarts = container.get("restartCount", 0)
+    # An init container is `ready` once it has succeeded.
+    if not ended or not restarts or container.get("ready"):
+        return None
+    tail = log_tail(ended.get("message", ""))
+    if is_nodes_fault(ended):
+        if "running" in container.get("state", {}):
+            return None
+        cause = f"Its node has no GPU driver yet: {sentence(tail)}" if _NO_DRIVER.search(tail) else ""
+        return Problem(NODE_NOT_READY, f"Pod {pod} is restarting. {cause or 'Its node rebooted.'}", overdue)
+    is_fatal = restarts >= MOST_RESTARTS
+    if ended.get("reason") == "OOMKilled":
+        fix = "raise hardware.cpu.memory, or the memory under pod.resources"
+        return Problem("OutOfMemory", f"Pod {pod} was killed for lack of memory; {fix}.", is_fatal=is_fatal)
+    if container["name"].startswith(DOWNLOAD_CONTAINER):
+        # Each try goes on from the last, and the hub may come back.
+        message = f"Pod {pod} could not download the model. Its log ends: {tail}"
+        return Problem("DownloadFailed", message, is_fatal=is_fatal and overdue)
+    # The log of a run that took requests may quote them, and more people read status than logs.
+    took_requests = (readiness.get("lastTransitionTime") or "") > (ended.get("startedAt") or "~")
+    more = f"Its log ends: {tail}" if tail and not took_requests else f"See `kubectl logs --previous {pod}`."
+    message = f"Pod {pod} exited with code {ended.get('exitCode')}. {more}"
+    return Problem("EngineCrashed", message, is_fatal=is_fatal)
+
+
+def _download(pod: Json, containers: list[Json], unready_seconds: float) -> Problem | None:
+    """Report a download in progress. It is never fatal, as it gives up by itself if the hub falls silent."""
+    running = (c["name"] for c in containers if "running" in c.get("state", {}))
+    if not (container := next((name for name in running if name.startswith(DOWNLOAD_CONTAINER)), None)):
+        return None
+    name = pod["metadata"]["name"]
+    message = (
+        f"Pod {name} is downloading the model; `kubectl logs {name} -c {container}` shows how far it is."
+    )
+    return Problem(
+        "Downloading", message, is_stalled=unready_seconds > (_start_seconds(pod) or PATIENCE_SECONDS)
+    )
+
+
+def _claim_held_elsewhere(workloads: Workloads, pod: Json, unready_seconds: float) -> Problem | None:
+    """Report a pod that waits for a claim in use on another node. The scheduler ignores ReadWriteOnce."""
+    node = pod["spec"].get("nodeName")
+    if not node or unready_seconds < _ATTACH_SECONDS or _has_its_volumes(pod):
+        return None
+    for other in workloads.pods:
+        is_elsewhere = other["spec"].get("nodeName") not in (None, node) and _has_its_volumes(other)
+        if is_elsewhere and (shared := sorted(_claims(pod) & _claims(other))):
+            message = (
+                f"Pod {pod['metadata']['name']} has not started on node {node}, and claim {shared[0]} is in "
+                "use on another node. If the claim is ReadWriteOnce, use a ReadWriteMany one, keep the "
+                "replicas on one node with pod.nodeSelector, or let each pod download its own copy."
+            )
+            return Problem("ClaimInUse", message, is_fatal=unready_seconds > _CREATION_SECONDS)
+    return None
+
+
+def _has_its_volumes(pod: Json) -> bool:
+    return bool(true_condition(pod, "PodReadyToStartContainers", "Ready"))
+
+
+def _claims(pod: Json) -> set[str]:
+    volumes = pod["spec"].get("volumes", [])
+    return {v["persistentVolumeClaim"]["claimName"] for v in volumes if "persistentVolumeClaim" in v}
+
+
+def _start_seconds(pod: Json) -> int | None:
+    probe = pod["spec"]["containers"][0].get("startupProbe")
+    return probe["periodSeconds"] * probe["failureThreshold"] if probe else None
+
+
+def _slowness(pod: Json, unready_seconds: float) -> Problem | None:
+    name, containers = pod["metadata"]["name"], pod.get("status", {}).get("containerStatuses") or []
+    if any("running" in container.get("state", {}) for container in containers):
+        if not (allowed := _start_seconds(pod)) or unready_seconds <= allowed:
+            return None
+        message = f"Pod {name} is not ready after {allowed // 60} minutes; see `kubectl logs {name}`."
+        return Problem("NeverReady", message, is_fatal=True)
+    if unready_seconds <= PATIENCE_SECONDS:
+        return None
+    message = (
+        f"Pod {name} has no container yet; see `kubectl describe pod {name}`. Its image may be slow to pull, "
+        "or a volume may be missing or held by another node, as a ReadWriteOnce claim is."
+    )
+    return Problem("PodNotStarted", message, is_fatal=unready_seconds > _CREATION_SECONDS)

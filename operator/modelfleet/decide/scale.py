@@ -1,0 +1,105 @@
+"""Chooses how many replicas the active revision should have."""
+
+from dataclasses import dataclass, replace
+
+from modelfleet.api.settings import Settings
+from modelfleet.api.spec import Spec
+from modelfleet.api.status import Status
+from modelfleet.decide.load_watch import LoadWatch, Readings, ScrapeTarget
+from modelfleet.decide.review import Review
+from modelfleet.decide.snapshot import DesiredState, Workloads, pod_address
+from modelfleet.decide.target import sizing_for_traffic
+from modelfleet.rollout.revision import StoredRevision
+from modelfleet.runtimes.base import PORT
+from modelfleet.runtimes.registry import RUNTIMES
+from modelfleet.scaling.capacity import ReplicaCapacity, replica_capacity
+from modelfleet.scaling.demand import ScaleDecision, ScaleReason
+from modelfleet.scaling.replicas import choose_replicas, resized
+from modelfleet.sizing.shape import Sizing
+
+
+@dataclass(frozen=True)
+class Scale:
+    sizing: Sizing
+    """The active revision's plan for the spec's traffic."""
+    decision: ScaleDecision
+    capacities: dict[str, ReplicaCapacity]
+    """The capacity of a replica of each revision that runs, or is about to."""
+    sizes: dict[str, float]
+    """The same capacities, in replicas of the active revision."""
+
+
+def scale_service(
+    spec: Spec, review: Review, workloads: Workloads, before: Status, readings: Readings, settings: Settings
+) -> Scale:
+    """Choose the replica count from the load, or convert the last one if the active revision has changed."""
+    active, counted_in = review.active.name, before.scaling and before.scaling.revision
+    names = {active, counted_in, review.revisions[0].name, *workloads.deployments}
+    revisions = [revision for revision in review.revisions if revision.name in names]
+    sizings = {r.name: sizing_for_traffic(r.data, spec, settings) for r in revisions}
+    capacities = {r.name: _capacity(r, spec, sizings[r.name], readings) for r in revisions}
+    sizes = {name: 1 / capacities[active].replaces(capacity) for name, capacity in capacities.items()}
+    sizing = sizings[active] or _last_sizing(review.active, before)
+
+    last = _last_decision(before)
+    if last and last.replicas and counted_in and counted_in != active:
+        served = [r.name for r in revisions if r.was_ready and workloads.wanted_replicas(r.name)]
+        running = [(workloads.wanted_replicas(name), sizes[name]) for name in served]
+        if any(sizes.get(name, 1) != 1 for name in (counted_in, *served)):
+            # A count that no load has changed yet only came from the old plan.
+            is_unknown = not readings.history.knows_load and last.reason != ScaleReason.PLANNED
+            last = resized(running, sizing.plan.replicas, is_unknown) if running else None
+    return Scale(sizing, choose_replicas(spec, sizing, last, readings.history_for(active)), capacities, sizes)
+
+
+def load_watch(desired: DesiredState, review: Review, scale: Scale, workloads: Workloads) -> LoadWatch:
+    """List the pods that take traffic, for the monitor to scrape."""
+    endpoints = []
+    for revision in review.revisions:
+        runtime = RUNTIMES[revision.data.plan.runtime]
+        if revision.name in scale.capacities and not revision.on_trial:
+            for pod in workloads.ready_pods_of(revision.name):
+                name, address = pod["metadata"]["name"], pod_address(pod, "http", PORT)
+                endpoints.append(
+                    ScrapeTarget(revision.name, name, address, runtime.metrics_path, runtime.metrics)
+                )
+    return LoadWatch(
+        uid=desired.owner.uid,
+        spec=desired.spec,
+        revision=review.active.name,
+        sizing=scale.sizing,
+        scale=scale.decision,
+        capacities=scale.capacities,
+        on_probation=[
+            r.name for r in review.revisions if r.probation_since and r.name in workloads.deployments
+        ],
+        endpoints=endpoints,
+    )
+
+
+def _capacity(
+    revision: StoredRevision, spec: Spec, sizing: Sizing | None, readings: Readings
+) -> ReplicaCapacity:
+    data = revision.data
+    profile = RUNTIMES[data.plan.runtime].profile
+    capacity = replica_capacity(data.with_traffic_of(spec), data.facts, profile, sizing or data.sizing)
+    measured = readings.kv_cache_tokens.get(revision.name)
+    return replace(capacity, kv_cache_tokens=measured) if measured else capacity
+
+
+def _last_sizing(active: StoredRevision, before: Status) -> Sizing:
+    """Return the plan for pods that cannot serve the spec's traffic.
+
+    It keeps the replica count that status shows, so the default maximum doesn't fall to an older plan's.
+    """
+    sizing, shown = active.data.sizing, before.plan
+    if shown is None or shown.replicas <= sizing.plan.replicas:
+        return sizing
+    return replace(sizing, plan=sizing.plan.model_copy(update={"replicas": shown.replicas}))
+
+
+def _last_decision(before: Status) -> ScaleDecision | None:
+    if last := before.scaling:
+        reason = next((known for known in ScaleReason if known == last.reason), ScaleReason.PLANNED)
+        return ScaleDecision(last.desired_replicas, reason, last.message)
+    return None
