@@ -27,6 +27,7 @@ def column(figures: Figures) -> dict[str, str]:
         "Writes while settled": str(figures.settled_writes),
         "Reads while settled": str(figures.settled_reads),
         "From an edit to its Deployment, p99": f"{figures.edit_p99_seconds:.2f} s",
+        "A scrape of the operator's `/metrics`, median": f"{figures.scrape_seconds:.3f} s",
         "From the leader's death to the standby's acting": f"{figures.takeover_seconds:.1f} s",
     }
 

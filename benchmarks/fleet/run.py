@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import signal
+import statistics
 import subprocess
 import time
 from collections.abc import AsyncIterator, Callable
@@ -12,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.fleet.stand_ins import engine_ports, finish_job, in_parallel, start_replica
 from e2e.cluster.client import Client
-from e2e.cluster.host import peak_resident_bytes
+from e2e.cluster.host import free_ports, peak_resident_bytes
 from e2e.cluster.tools import tool
 from modelfleet.api import kinds
 from modelfleet.api.base import Json
@@ -26,6 +28,7 @@ from tests.controller.harness import ON_CPU, Namespace, Operator
 _NAMESPACE = "fleet"
 _MODELS = 5
 _EDITS = 200
+_SCRAPE_EVERY_SECONDS = 5
 _SETTLED_SECONDS = 130  # Longer than the period of the operator's resync.
 _PATIENCE_SECONDS = 1200
 _CHILDREN = "controllerrevisions,services,deployments,poddisruptionbudgets"
@@ -39,11 +42,14 @@ class Figures:
     settled_writes: int
     settled_reads: int
     edit_p99_seconds: float
+    scrape_seconds: float
     takeover_seconds: float
 
 
 async def measure(cluster: Client, directory: Path, services: int) -> Figures:
     namespace, operator, standby = Namespace(cluster, _NAMESPACE), *_operators(cluster, directory)
+    (metrics_port,) = free_ports(1)
+    operator.arguments = [f"--health-port={metrics_port}"]
     async with connect(cluster.kubeconfig) as kube, engine_ports() as ports, _running(operator, "watching"):
         converge_seconds, jobs = await _converge(cluster, kube, operator, services)
         kubectl_seconds = _apply_copies(cluster, jobs + namespace.items(_CHILDREN))
@@ -54,6 +60,8 @@ async def measure(cluster: Client, directory: Path, services: int) -> Figures:
         async with _watching(cluster, kinds.INFERENCE_SERVICES) as watch:
             await watch.until(services, _has_been_scraped)
         await asyncio.sleep(10)
+        scrapes: list[float] = []
+        scraping = asyncio.create_task(_keep_scraping(metrics_port, services, scrapes))
         before = await asyncio.to_thread(_requests, cluster)
         await asyncio.sleep(_SETTLED_SECONDS)
         after = await asyncio.to_thread(_requests, cluster)
@@ -61,6 +69,8 @@ async def measure(cluster: Client, directory: Path, services: int) -> Figures:
         async with _watching(cluster, kinds.DEPLOYMENTS) as watch:
             await watch.until(services, lambda _: True)
             edits = sorted([await _edit(kube, watch, n * 7 % services, 2 + n) for n in range(_EDITS)])
+            if not scraping.cancel():
+                scraping.result()
             peak_bytes = peak_resident_bytes(operator.process.pid)
             async with _running(standby, "holds the Lease"):
                 operator.process.kill()
@@ -73,8 +83,21 @@ async def measure(cluster: Client, directory: Path, services: int) -> Figures:
         settled_writes=after[0] - before[0],
         settled_reads=after[1] - before[1],
         edit_p99_seconds=edits[len(edits) * 99 // 100],
+        scrape_seconds=statistics.median(scrapes),
         takeover_seconds=takeover_seconds,
     )
+
+
+async def _keep_scraping(port: int, services: int, seconds: list[float]) -> None:
+    """Scrape the operator as Prometheus would, and add the time of each scrape to `seconds`."""
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        while True:
+            started = time.monotonic()
+            async with session.get(f"http://127.0.0.1:{port}/metrics") as response:
+                page = await response.text()
+            seconds.append(time.monotonic() - started)
+            assert page.count("\nmodelfleet_service_ready_replicas{") == services
+            await asyncio.sleep(_SCRAPE_EVERY_SECONDS)
 
 
 class _Watch:

@@ -6,17 +6,18 @@ from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from modelfleet.api import kinds
 from modelfleet.api.base import Json
 from modelfleet.kube.client import Kube
 from tests.controller.harness import report_of
 from tests.controller.kubelet import status_for
-from tests.controller.stand_in_pods import gauges
 from tests.models import SMOLLM
 
 _REPORT = report_of(SMOLLM)
 _AT_ONCE = 8
+_PAGE_BYTES = 50_000
 
 
 async def in_parallel(calls: Iterable[Awaitable[object]]) -> None:
@@ -49,12 +50,30 @@ async def _run_pod(kube: Kube, owner: Json, api_version: str, kind: str, status:
     await kube.merge(kinds.PODS, namespace, f"{name}/status", {"status": status_for(pod, _REPORT) | status})
 
 
+def _engine_page() -> bytes:
+    """Return an idle engine's metrics. Histograms fill the page to the size of vLLM's, as they do there."""
+    registry, page = CollectorRegistry(), b""
+    labels = {"engine": "0", "model_name": "test/model"}
+    for name in ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc"):
+        Gauge(f"vllm:{name}", "A gauge.", labels, registry=registry).labels(**labels)
+    for name in ("prompt_tokens", "generation_tokens"):
+        Counter(f"vllm:{name}", "A counter.", labels, registry=registry).labels(**labels)
+    while len(page) < _PAGE_BYTES:
+        Histogram(f"vllm:request_{len(page)}_seconds", "A histogram.", labels, registry=registry).labels(
+            **labels
+        )
+        page = generate_latest(registry)
+    return page
+
+
 @asynccontextmanager
 async def engine_ports() -> AsyncIterator[tuple[int, int]]:
     """One that answers as an idle engine, and one that takes a connection and says nothing."""
 
+    page = _engine_page()
+
     async def idle(_: web.BaseRequest) -> web.Response:
-        return web.Response(text=gauges())
+        return web.Response(body=page)
 
     runner = web.ServerRunner(web.Server(idle, access_log=None))
     await runner.setup()

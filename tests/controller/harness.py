@@ -34,7 +34,7 @@ class Operator:
     """`modelfleet operator`, logged in as the chart's service account and given the chart's values."""
 
     def __init__(self, cluster, directory, program=MODELFLEET):
-        self.program = program
+        self.program, self.arguments = program, []
         self.kubeconfig, self.values, self.log = (directory / n for n in ("kubeconfig", "values.yaml", "log"))
         config = json.loads(cluster.kubeconfig.read_text())
         token = cluster.kubectl("create", "token", "modelfleet-operator", "--duration=2h").stdout.strip()
@@ -49,7 +49,7 @@ class Operator:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("KUBERNETES_")}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [self.program, "operator", "--values", self.values],
+                [self.program, "operator", "--values", self.values, *self.arguments],
                 env=environment | {"KUBECONFIG": str(self.kubeconfig)},
                 stdout=log,
                 stderr=log,

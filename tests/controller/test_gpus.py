@@ -1,11 +1,12 @@
 """The nodes here are stand-ins: they have a GPU's labels and capacity, and no GPU."""
 
 import json
+import re
 
 import pytest
 
 from e2e.cluster.host import wait_for
-from tests.controller.harness import condition, report_of, revision_of
+from tests.controller.harness import condition, minutes_ago, report_of, revision_of
 from tests.models import LLAMA_8B, LLAMA_70B
 
 ON_GPU = {"model": "test/llama", "runtime": "vllm"}
@@ -45,6 +46,29 @@ def test_a_model_that_fits_no_card_waits_for_a_node_that_holds_it(namespace, add
         "nvidia.com/gpu": str(plan["gpusPerReplica"])
     }
     assert "NVIDIA-H100-80GB-HBM3" in json.dumps(pod["spec"]["affinity"])
+
+
+def test_heartbeats_cause_no_work_and_a_new_label_does(namespace, add_node, cluster):
+    def node_lists():
+        page = cluster.kubectl("get", "--raw", "/metrics").stdout
+        return sum(
+            map(int, re.findall(r'(?m)^apiserver_request_total{.*"nodes".*verb="LIST".* (\d+)$', page))
+        )
+
+    add_node("small", "NVIDIA-L4", 23034, 1)
+    namespace.apply(ON_GPU)
+    namespace.finish_inspection(report_of(LLAMA_70B))
+    namespace.state("DoesNotFit")
+    before = node_lists()
+    for minutes in range(10):
+        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": minutes_ago(minutes)}
+        namespace.patch("node/small", {"status": {"conditions": [ready]}}, "--subresource=status")
+    assert node_lists() - before <= 1
+
+    cluster.kubectl(
+        "label", "node/small", "--overwrite", "nvidia.com/gpu.product=B300", "nvidia.com/gpu.memory=280000"
+    )
+    namespace.state("Starting")
 
 
 def test_a_rollout_ends_though_the_new_pod_needs_the_old_pods_gpu(namespace, add_node):

@@ -165,3 +165,8 @@ def test_shrinking_never_leaves_a_queue_over_its_target(rounds):
     for pods in rounds:
         before, after = scaler.decision.replicas, scaler.run(pods)
         assert after >= before or sum(load.waiting for load in pods if load) <= 4 * after
+
+
+def test_a_pod_whose_kv_use_is_unknown_is_not_taken_for_empty():
+    full, unknown = PodLoad(0, 1, 0.9), PodLoad(0, 1, None)
+    assert Scaler(4).run([full, unknown, unknown, unknown]) == Scaler(4).run([full] * 4) > 4

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from modelfleet.api.base import Json
 from modelfleet.api.names import COMPONENT_LABEL, REVISION_LABEL
-from modelfleet.hardware.cards import Card, Catalogue
+from modelfleet.hardware.cards import Catalogue
 from modelfleet.sizing.shape import PodShape
 
 
@@ -27,11 +27,7 @@ def holdings_of(pods: Iterable[Json], revisions: Iterable[Json], catalogue: Cata
         and pod["spec"].get("nodeName")
         and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
     ]
-    prices = {
-        gpu.name: catalogue.price(Card(gpu.name, 0, whole=gpu.whole_card or "", fraction=gpu.card_fraction))
-        for gpu in cards.values()
-        if gpu
-    }
+    prices = {gpu.name: gpu.price(catalogue) for gpu in cards.values() if gpu}
     costs = [gpu.count * price for gpu in held if gpu and (price := prices[gpu.name]) is not None]
     is_priced = len(costs) == len(held) and any(price is not None for price in prices.values())
     return Holdings(len(held), sum(gpu.count for gpu in held if gpu), sum(costs) if is_priced else None)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from modelfleet.api.spec import Spec
-from modelfleet.hardware.cards import Speed
 from modelfleet.model.facts import ModelFacts
+from modelfleet.sizing.choices import speed_on_cpu
 from modelfleet.sizing.demand import read_demand
 from modelfleet.sizing.profiles import EngineProfile, ModelSetup
-from modelfleet.sizing.roofline import Roofline, cpu_speed
+from modelfleet.sizing.roofline import Roofline
 from modelfleet.sizing.shape import PodShape, Sizing
 
 # The scaler aims for these where the spec gives no SLO.
@@ -65,18 +65,15 @@ def replica_roofline(
 ) -> Roofline | None:
     """Return the speed model of one replica, or None for a card of unknown speed."""
     gpu = shape.gpu
-    if gpu is None:
-        speed = cpu_speed(shape.cpu_cores, quantized=spec.engine.quantization is not None)
-    elif gpu.bytes_per_second and gpu.flops:
-        speed = Speed(gpu.bytes_per_second, gpu.flops)
-    else:
+    speed = gpu.speed if gpu else speed_on_cpu(spec, facts, shape.cpu_cores)
+    if speed is None:
         return None
-    on, demand = (
-        ModelSetup(spec, facts, gpu.count if gpu else 0),
-        read_demand(spec, facts).within(shape.max_model_len),
+    setup = ModelSetup(spec, facts, gpu.count if gpu else 0)
+    demand = read_demand(spec, facts).within(shape.max_model_len)
+    sizes = setup.gpus, profile.weights_bytes(setup), profile.cache(setup)
+    return Roofline(
+        facts, profile.speed(speed, setup.gpus), *sizes, demand.prompt_tokens, demand.output_tokens
     )
-    sizes = on.gpus, profile.weights_bytes(on), profile.cache(on)
-    return Roofline(facts, profile.speed(speed, on.gpus), *sizes, demand.prompt_tokens, demand.output_tokens)
 
 
 def replica_capacity(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from modelfleet.scaling.capacity import ReplicaCapacity
 
@@ -116,6 +117,8 @@ def sum_up(sample: Sample, capacity: ReplicaCapacity) -> Round:
     own = {pod: sample.old_pods.get(pod, capacity) for pod in sample.pods}
     sizes = {pod: 1 / capacity.replaces(own[pod]) for pod in own}
     kv_sizes = {pod: own[pod].kv_cache_tokens / capacity.kv_cache_tokens for pod in read}
+    kv_size = sum(kv_sizes.values())
+    kv_used = {pod: load.kv_utilization for pod, load in read.items() if load.kv_utilization is not None}
     waiting = _total(load.waiting for load in loads)
     running = _total(load.running for load in loads)
     if running is None and gateway:
@@ -130,12 +133,11 @@ def sum_up(sample: Sample, capacity: ReplicaCapacity) -> Round:
         readable_size=sum(sizes[pod] for pod in read),
         waiting=(waiting or 0) + (gateway.held if gateway else 0),
         running=running,
-        kv_utilization=_total(
-            load.kv_utilization * kv_sizes[pod]
-            for pod, load in read.items()
-            if load.kv_utilization is not None
-        ),
-        kv_size=sum(kv_sizes.values()),
+        # A pod whose KV use alone is unknown counts as being as full as the others.
+        kv_utilization=fmean(kv_used.values(), [kv_sizes[pod] for pod in kv_used]) * kv_size
+        if kv_used
+        else None,
+        kv_size=kv_size,
         rates=tuple(load.rates for load in loads if load.rates),
         gateway=gateway,
         has_queue_gauge=waiting is not None,
