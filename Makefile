@@ -9,7 +9,7 @@ PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint const
 # An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE would never get any.
 COMPILE := $(BIN)/python -m compileall -q operator/modelfleet engine-image/modelfleet_engine
 
-.PHONY: crds setup lint test test-all test-clusters test-rest demo down images push
+.PHONY: crds setup lint test test-all test-pods test-operator test-rest demo down images push
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -42,18 +42,25 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Two lanes side by side, since tests on a cluster mostly wait and the others mostly compute.
-ON_A_CLUSTER := tests/controller tests/upgrade tests/chart e2e
+# Lint and three lanes of tests run side by side. The tests on real pods take longest, and mostly wait,
+# so the lane that mostly computes gives way to them.
+WITH_AN_OPERATOR := tests/controller tests/upgrade tests/chart
+# Tests start hundreds of Python processes, and each would compile whatever has been edited.
+PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --quiet -m '$(MARKS)'
 
 test: MARKS := not slow
-test test-all: lint
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-clusters test-rest MARKS='$(MARKS)'
+test test-all: setup
+	@$(MAKE) --no-print-directory --jobs=4 --keep-going test-pods test-operator test-rest lint MARKS='$(MARKS)'
 
-test-clusters:
-	$(BIN)/pytest --quiet -m '$(MARKS)' $(ON_A_CLUSTER)
+test-pods:
+	$(PYTEST) e2e -p no:cacheprovider
+
+test-operator:
+	$(PYTEST) $(WITH_AN_OPERATOR)
 
 test-rest:
-	$(BIN)/pytest --quiet -m '$(MARKS)' tests $(addprefix --ignore=,$(ON_A_CLUSTER)) -p no:cacheprovider
+	nice -n 3 $(PYTEST) tests $(addprefix --ignore=,$(WITH_AN_OPERATOR)) -p no:cacheprovider \
+	  $(if $(MARKS),--hypothesis-profile=quick)
 
 .PHONY: bench-fleet
 bench-fleet: setup

@@ -4,16 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from e2e.cluster.availability import fail_or_skip_if_unavailable
-from e2e.cluster.control_plane import control_plane
 from modelfleet.api.identity import API_VERSION, KIND
 from modelfleet.cli.manifest import parse_services
-from modelfleet.manifests.crd import definition
 from tests.cli.manifests import CLEAN, REFUSED, SAME, as_bytes, changed
 from tests.sizing.cases import LLAMA_8B, node
 
@@ -49,16 +45,6 @@ EVERY_FIELD = {
         "affinity": {},
     },
 }
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with ExitStack() as stack:
-        with fail_or_skip_if_unavailable():
-            client = stack.enter_context(control_plane(tmp_path_factory.mktemp("cluster")))
-        client.apply(definition())
-        client.kubectl("wait", "--for=condition=Established", "crd/inferenceservices.modelfleet.dev")
-        yield client
 
 
 def dry_run(cluster, folder, manifests):
@@ -119,7 +105,8 @@ def test_the_api_server_takes_what_render_prints(cluster, run, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def test_cluster_plans_around_other_pods_but_not_the_services_own(cluster, tmp_path):
+def test_cluster_plans_around_other_pods_but_not_the_services_own(cluster, tmp_path, request):
+    request.addfinalizer(lambda: cluster.kubectl("delete", "nodes,pods", "--all", "--force"))
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
 
     def planned_card():

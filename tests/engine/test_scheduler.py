@@ -118,7 +118,7 @@ aborts = st.tuples(st.just("abort"), st.integers(0, 20))
 pauses = st.tuples(st.just("run"), st.integers(1, 8))
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=3 * settings().max_examples)
 @given(
     limits=st.builds(
         SchedulerLimits,

@@ -25,7 +25,7 @@ def parsed(route="completions", **fields):
     return parse_call(route, b"\n " + json.dumps({"model": "m"} | fields).encode())
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(ANYTHING)
 def test_any_value_is_left_for_the_engine_to_judge(value):
     fields = dict.fromkeys(["prompt", "messages", "input", "tools", "documents", "cache_salt"], value)

@@ -129,7 +129,7 @@ TAINTS = st.lists(
 )
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=3 * settings().max_examples, deadline=None)
 @given(LABELS, RESOURCES, st.lists(QUANTITIES, min_size=6, max_size=6), TAINTS)
 @example({"nvidia.com/gpu.product": "A100-0gb"}, "nvidia.com/gpu", ["1"] * 6, [])
 @example({"nvidia.com/gpu.product": H100}, "nvidia.com/mig-0g.0gb", ["1"] * 6, [])

@@ -1,12 +1,9 @@
-"""A real API server, and a client that is logged in to it."""
+"""A client that is logged in to the real API server."""
 
 import itertools
-from contextlib import ExitStack
 
 import pytest
 
-from e2e.cluster.availability import fail_or_skip_if_unavailable
-from e2e.cluster.control_plane import control_plane
 from modelfleet.api.kinds import Kind
 from modelfleet.kube.client import connect
 
@@ -24,14 +21,6 @@ async def new_namespace(kube):
     name = f"client-{next(_numbers)}"
     await kube.create(NAMESPACES, {"metadata": {"namespace": None, "name": name}})
     return name
-
-
-@pytest.fixture(scope="package")
-def cluster(tmp_path_factory):
-    with ExitStack() as stack:
-        with fail_or_skip_if_unavailable():
-            client = stack.enter_context(control_plane(tmp_path_factory.mktemp("cluster")))
-        yield client
 
 
 @pytest.fixture

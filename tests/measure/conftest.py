@@ -1,11 +1,7 @@
 import itertools
-from contextlib import ExitStack
 
 import pytest
 
-from e2e.cluster.availability import fail_or_skip_if_unavailable
-from e2e.cluster.control_plane import control_plane
-from e2e.cluster.host import REPOSITORY
 from tests.controller.harness import Namespace
 from tests.measure.records import planned
 
@@ -22,18 +18,6 @@ def small_llama(tmp_path_factory):
         folder, hidden_size=384, intermediate_size=1536, num_attention_heads=6, num_hidden_layers=2
     )
     return folder
-
-
-@pytest.fixture(scope="package")
-def cluster(tmp_path_factory):
-    """A real API server with no operator: tests write the statuses."""
-    controllers = ["job", "garbagecollector", "ttl-after-finished"]
-    with ExitStack() as stack:
-        with fail_or_skip_if_unavailable():
-            client = stack.enter_context(control_plane(tmp_path_factory.mktemp("cluster"), controllers))
-        client.kubectl("create", "--filename", REPOSITORY / "crds/inferenceservices.modelfleet.dev.yaml")
-        client.kubectl("wait", "--for=condition=Established", "crd/inferenceservices.modelfleet.dev")
-        yield client
 
 
 @pytest.fixture

@@ -6,11 +6,8 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from e2e.cluster.availability import fail_or_skip_if_unavailable
-from e2e.cluster.control_plane import control_plane
 from e2e.cluster.host import REPOSITORY
 from modelfleet.cli.main import app
-from modelfleet.manifests.crd import definition
 from modelfleet.runtimes.registry import RUNTIMES
 from tests.runtimes.rendering import MINILM, QWEN_8B
 from tests.sizing.cases import AWQ, LLAMA_8B, LLAMA_70B, QWEN_32B, SMOLLM
@@ -65,7 +62,15 @@ def test_images_lists_every_image_of_every_pod(offline):
         assert used <= listed
 
 
-def test_the_api_server_takes_the_examples_and_their_pods_at_the_restricted_level(offline, tmp_path):
+@pytest.fixture
+def restricted(cluster):
+    """The API server, with `default` at the `restricted` security level."""
+    cluster.kubectl("label", "namespace/default", "pod-security.kubernetes.io/enforce=restricted")
+    yield cluster
+    cluster.kubectl("label", "namespace/default", "pod-security.kubernetes.io/enforce-")
+
+
+def test_the_api_server_takes_the_examples_and_their_pods_at_the_restricted_level(offline, restricted):
     children = [child for example in EXAMPLES for child in yaml.safe_load_all(offline("render", example))]
     pods = [
         {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
@@ -73,17 +78,10 @@ def test_the_api_server_takes_the_examples_and_their_pods_at_the_restricted_leve
         for child in children
         if (template := child.get("spec", {}).get("template"))
     ]
-    (tmp_path / "cluster").mkdir()
-    with fail_or_skip_if_unavailable(), control_plane(tmp_path / "cluster") as cluster:
-        cluster.apply(
-            definition(), {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}
-        )
-        cluster.kubectl("label", "namespace/default", "pod-security.kubernetes.io/enforce=restricted")
-        cluster.kubectl("wait", "--for=condition=Established", "crd/inferenceservices.modelfleet.dev")
-        files = [f"--filename={example}" for example in EXAMPLES]
-        everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": children + pods})
-        result = cluster.kubectl(
-            "apply", "--dry-run=server", *files, "--filename=-", stdin=everything, check=False
-        )
+    files = [f"--filename={example}" for example in EXAMPLES]
+    everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": children + pods})
+    result = restricted.kubectl(
+        "apply", "--dry-run=server", *files, "--filename=-", stdin=everything, check=False
+    )
     assert (result.returncode, result.stderr) == (0, "")
     assert len(result.stdout.splitlines()) == len(EXAMPLES) + len(children) + len(pods)

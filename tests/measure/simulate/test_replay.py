@@ -12,7 +12,11 @@ ROOMY = {"minReplicas": 1, "maxReplicas": 64}
 
 @pytest.mark.parametrize(
     ("gpu", "qps", "prompt", "output"),
-    [("A10G", 2, 1000, 200), ("A10G", 5, 1000, 600), ("L40S", 8, 2000, 400)],
+    [
+        ("A10G", 2, 1000, 200),
+        pytest.param("A10G", 5, 1000, 600, marks=pytest.mark.slow),
+        pytest.param("L40S", 8, 2000, 400, marks=pytest.mark.slow),
+    ],
 )
 def test_steady_traffic_as_declared_settles_within_one_replica_of_the_plan(gpu, qps, prompt, output):
     planned = service(gpu, qps, prompt=prompt, output=output, autoscaling=ROOMY)

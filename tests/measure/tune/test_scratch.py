@@ -25,7 +25,10 @@ def tuning(live, tmp_path):
     assert live.items("mfs,jobs") == [before]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(s, marks=pytest.mark.slow) for s in (signal.SIGTERM, signal.SIGHUP))],
+)
 def test_a_signal_removes_the_copy_even_if_it_is_sent_twice(live, tmp_path, number):
     before = signal.signal(number, signal.SIG_DFL)  # Under nohup the command would inherit SIG_IGN.
     try:
