@@ -200,8 +200,8 @@ status:
   scaling:
     desiredReplicas: 3
     reason: QueueLength
-    message: 9 requests waiting per replica, target 4; …
-    revision: chat-5d41402abc
+    message: 10 requests waiting per replica, target 4; KV cache at 90%, target 80%
+    revision: chat-82ad725fae
     lastScaleTime: "2026-12-01T09:42:00Z"
     signals: [queue, kv, tokens, gateway]
     blocked: "… 0/2 nodes are available: 2 Insufficient nvidia.com/gpu. …"
