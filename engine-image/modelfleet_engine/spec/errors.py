@@ -1,5 +1,8 @@
 """Defines the errors that are reported to the user."""
 
+# The engine exits with this code when its GPU self-check fails. It is EX_SOFTWARE of sysexits.h.
+SELF_CHECK_EXIT_CODE = 70
+
 
 class StartupError(Exception):
     """The engine can't start. The message names the cause and the fix."""
