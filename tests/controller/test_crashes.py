@@ -11,6 +11,7 @@ from modelfleet.api import kinds
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.settings import Settings
 from modelfleet.controller.cache import ObjectCache
+from modelfleet.controller.metrics import ServiceMetrics
 from modelfleet.controller.monitor import Readings
 from modelfleet.controller.reconciler import Reconciler
 from modelfleet.controller.watches import Watches
@@ -60,7 +61,13 @@ class Run:
         self.watches = Watches(self.kube, [self.key.namespace], self.cache, self.woken)
         await self.watches.fill()
         self.reconciler = Reconciler(
-            self.kube, self.cache, NO_LOAD, Settings(), self.woken.add, lambda: self.is_leading
+            self.kube,
+            self.cache,
+            NO_LOAD,
+            ServiceMetrics(Settings()),
+            Settings(),
+            self.woken.add,
+            lambda: self.is_leading,
         )
 
     async def settle(self):
