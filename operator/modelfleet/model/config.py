@@ -68,6 +68,7 @@ def _read(outer: Json, architecture: str, generates: bool) -> ModelFacts:
     dtype_bytes = 4 if dtype == "float32" else 2
     file_bytes = sizes.total() * (1 if scheme else dtype_bytes // 2)
     layers = decoder.layers
+    mtp_layers = config.size("num_nextn_predict_layers", "mtp_num_hidden_layers", default=0)
     windowed = sum(layer.windowed for layer in layers)
     return ModelFacts(
         architecture=architecture,
@@ -94,6 +95,9 @@ def _read(outer: Json, architecture: str, generates: bool) -> ModelFacts:
         quantization=scheme.facts if scheme else None,
         parameters=Parts(**counts),
         weights_bytes=Parts(**sizes),
+        vision=bool(outer.get("vision_config")),
+        mtp_layers=mtp_layers,
+        mtp_bytes=mtp_layers * (sizes.total() - sizes["embedding"] - sizes["encoder"]) // len(layers),
         estimates=estimates,
     )
 

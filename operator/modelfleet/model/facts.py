@@ -130,6 +130,12 @@ class ModelFacts(Record):
     parameters: Parts
     weights_bytes: Parts
     """The weights' size as loaded on one GPU, with unquantised weights at 16 bits."""
+    vision: bool = False
+    """Whether the model reads images. Its tower's size is `weights_bytes.encoder`."""
+    mtp_layers: int = 0
+    """Layers that predict further tokens, which an engine loads only to speculate with."""
+    mtp_bytes: int = 0
+    """The size of all those layers' weights. `weights_bytes` leaves them out."""
     weights_measured: bool = False
     """Whether `weights_bytes` was summed from the files' headers, not derived from the config."""
     estimates: list[str] = Field([])
