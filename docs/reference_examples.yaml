@@ -15,6 +15,8 @@ spec:
 ---
 spec:
   runtime: vllm
+  task: generate
+  trustRemoteCode: true
 ---
 spec:
   traffic:

@@ -119,6 +119,22 @@ spec:
                 - tensorrt-llm
                 type: string
                 description: The inference engine that serves the model. Defaults to the chart's `defaultRuntime`.
+              task:
+                enum:
+                - generate
+                - embed
+                - rerank
+                type: string
+                description: 'What the model is served for: to `generate` text, to `embed` it, or to `rerank` it
+                  against a query. By
+
+                  default it is read from the model''s files.'
+              trustRemoteCode:
+                type: boolean
+                description: 'Lets the engine run the Python code that comes with the model. It is off unless you
+                  set it, and the
+
+                  plan warns when a model needs it.'
               traffic:
                 properties:
                   qps:
@@ -279,11 +295,16 @@ spec:
                   speculative:
                     properties:
                       method:
-                        description: 'How tokens are guessed: `ngram` copies them from the prompt, and `draft` asks
-                          a small model.'
+                        description: 'How tokens are guessed. `ngram` copies them from the prompt, `draft` asks
+                          a small model, `mtp` uses the
+
+                          model''s own multi-token prediction layers, and `eagle` uses an EAGLE head trained for
+                          this model.'
                         enum:
                         - ngram
                         - draft
+                        - mtp
+                        - eagle
                         type: string
                       tokens:
                         description: The number of tokens to guess in each step. Defaults to 4.
@@ -297,13 +318,14 @@ spec:
                         - message: must be a hub id such as Qwen/Qwen3-8B, or pvc://claim/path; other schemes are
                             not supported
                           rule: self.matches(r'^(?:([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?(?::[A-Za-z0-9_][A-Za-z0-9._-]*)?)|https://(?:huggingface[.]co|hf[.]co)/([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?)(?:/(?:tree|blob)/([A-Za-z0-9_][A-Za-z0-9._-]*)(?:/[^?#]*)?)?/?(?:[?#].*)?|pvc://([a-z0-9][a-z0-9.-]*)((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?)$')
-                        description: The draft model, written like `spec.model`. Only the method `draft` takes one.
+                        description: The draft model or EAGLE head, written like `spec.model`. Only `draft` and
+                          `eagle` take one.
                     required:
                     - method
                     type: object
                     x-kubernetes-validations:
-                    - message: method draft needs a model, and method ngram takes none
-                      rule: (self.method == 'draft') == has(self.model)
+                    - message: method draft needs a model, as does eagle; ngram and mtp take none
+                      rule: (self.method in ['draft', 'eagle']) == has(self.model)
                     description: Turns on speculative decoding, which guesses several tokens and checks them in
                       one step.
                   image:

@@ -91,18 +91,19 @@ class Hardware(Input):
 class Speculative(Input):
     rules = (
         Rule(
-            "(self.method == 'draft') == has(self.model)",
-            lambda s: (s.method == "draft") == (s.model is not None),
-            "method draft needs a model, and method ngram takes none",
+            "(self.method in ['draft', 'eagle']) == has(self.model)",
+            lambda s: (s.method in ("draft", "eagle")) == (s.model is not None),
+            "method draft needs a model, as does eagle; ngram and mtp take none",
         ),
     )
 
-    method: Literal["ngram", "draft"]
-    """How tokens are guessed: `ngram` copies them from the prompt, and `draft` asks a small model."""
+    method: Literal["ngram", "draft", "mtp", "eagle"]
+    """How tokens are guessed. `ngram` copies them from the prompt, `draft` asks a small model, `mtp` uses the
+    model's own multi-token prediction layers, and `eagle` uses an EAGLE head trained for this model."""
     tokens: int = Field(4, ge=1, le=16)
     """The number of tokens to guess in each step. Defaults to 4."""
     model: ModelName | None = None
-    """The draft model, written like `spec.model`. Only the method `draft` takes one."""
+    """The draft model or EAGLE head, written like `spec.model`. Only `draft` and `eagle` take one."""
 
 
 class EngineOptions(Input):
@@ -209,6 +210,12 @@ class Spec(Input):
     # The names are checked against the registry of runtimes, which lies above this layer.
     runtime: str | None = None
     """The inference engine that serves the model. Defaults to the chart's `defaultRuntime`."""
+    task: Literal["generate", "embed", "rerank"] | None = None
+    """What the model is served for: to `generate` text, to `embed` it, or to `rerank` it against a query. By
+    default it is read from the model's files."""
+    trust_remote_code: bool | None = None
+    """Lets the engine run the Python code that comes with the model. It is off unless you set it, and the
+    plan warns when a model needs it."""
     traffic: Traffic = Field(default_factory=Traffic)
     """The load that the service is sized for. Without it, the plan is one replica."""
     slo: Slo = Field(default_factory=Slo)

@@ -17,6 +17,8 @@ _POD_FIELDS = (
     "revision",
     "token_secret_ref",
     "runtime",
+    "task",
+    "trust_remote_code",
     "hardware",
     "engine",
     "model_cache",
