@@ -24,7 +24,9 @@ _VERSIONS = {
     "kubernetes-server": KUBERNETES_VERSION,
     "llama.cpp": "9222",
     "ollama": "0.24.0",
+    "minio-server": "2025.01.20.14.49.07",
     "prometheus": "2.34.0",
+    "rclone": "1.73.3",
     "runc": "1.4.1",
 }
 _BUILDS = {"llama.cpp": "cpu_*", "ollama": "cpu_*"}
@@ -38,6 +40,7 @@ _PACKAGE_OF = {
     "kubectl": "kubernetes-client",
     "kubelet": "kubernetes-node",
     "llama-server": "llama.cpp",
+    "minio": "minio-server",
 }
 
 
