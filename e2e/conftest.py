@@ -1,7 +1,7 @@
 """One cluster for the suite, apart from the demo's, with the checkout's images and chart installed."""
 
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -39,18 +39,31 @@ def cluster(bare_cluster, image_tag):
     return bare_cluster
 
 
-@pytest.fixture
-def namespace(cluster):
-    """A test's own, which admits only pods that meet the `restricted` security level."""
+@contextmanager
+def _new_namespace(cluster):
+    """Make a namespace that admits only pods that meet the `restricted` security level."""
     name = f"test-{next(_namespace_numbers)}"
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-    cluster.client.apply(
-        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
-    )
+    api = cluster.client.api
+    api.call("POST", api.resource("namespace").path(None), {"metadata": {"name": name, "labels": labels}})
     yield name
-    cluster.client.kubectl("delete", "namespace", name, "--wait=false")
+    api.call("DELETE", api.resource("namespace").path(None, name))
     # The namespace would get to them some seconds later, while the next test needs the room.
-    cluster.client.kubectl("delete", "--namespace", name, "mfs,deployments,pods", "--all", "--wait=false")
+    for kind in ("mfs", "deployments", "pods"):
+        api.call("DELETE", api.resource(kind).path(name))
+
+
+@pytest.fixture
+def namespace(cluster):
+    with _new_namespace(cluster) as name:
+        yield name
+
+
+@pytest.fixture(scope="module")
+def module_namespace(cluster):
+    """A namespace for a service that a module's tests share, since each start takes many seconds."""
+    with _new_namespace(cluster) as name:
+        yield name
 
 
 @pytest.fixture
@@ -68,8 +81,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_makereport(item):
     """The cluster is gone by the time a failure is read, so its state goes into the report."""
     report = yield
-    if report.failed and report.when == "call" and "namespace" in item.funcargs:
-        here = ("--namespace", item.funcargs["namespace"])
+    namespace = item.funcargs.get("namespace") or item.funcargs.get("module_namespace")
+    if report.failed and report.when != "teardown" and namespace:
+        here = ("--namespace", namespace)
         for command in (
             ("get", *here, "mfs", "--output=yaml"),
             ("get", *here, "pods,events"),

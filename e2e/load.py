@@ -13,6 +13,9 @@ from openai.types import Completion
 from e2e.service import PATIENCE_SECONDS, Service
 
 RUNNING = "vllm:num_requests_running"
+# More than a test has time to generate, and the engine settings that allow so many.
+ENDLESS_TOKENS = 8000
+ROOMY = {"maxModelLen": 8192, "maxNumSeqs": 8}
 
 _PLAIN_TOKENS = range(1000, 40_000)
 

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from e2e.cluster.base import Cluster
 from e2e.cluster.client import Manifest
 from e2e.cluster.host import ClusterError, wait_for
+from e2e.cluster.install import OPERATOR_NAMESPACE
 from e2e.cluster.loopback import answers
 
 T = TypeVar("T")
@@ -78,6 +79,12 @@ class Service:
     def children(self, kinds: str = _CHILD_KINDS) -> list[Manifest]:
         return self._list(kinds, f"--selector=modelfleet.dev/service={self.name}")
 
+    def delete_and_see_the_children_go(self) -> None:
+        kinds = {child["kind"] for child in self.children()}
+        assert kinds >= {"ControllerRevision", "Deployment", "ReplicaSet", "Pod", "Service", "EndpointSlice"}
+        self.kubectl("delete", "mfs", self.name, "--timeout=60s")
+        self.wait_for("its children to go", lambda: not self.children())
+
     def engine_pods(self) -> list[Manifest]:
         """Those that are shutting down too."""
         pods = self.children("pods")
@@ -91,6 +98,14 @@ class Service:
 
     def event_messages(self, reason: str) -> list[str]:
         return [event["message"] for event in self.events() if event["reason"] == reason]
+
+    def gateway_log(self, **fields: object) -> list[Manifest]:
+        """Return the gateway pods' lines about this service that have these fields."""
+        gateways = ("--namespace", OPERATOR_NAMESPACE, "--selector=app.kubernetes.io/component=gateway")
+        text = self.kubectl("logs", *gateways, "--tail=-1")
+        wanted = {"service": f"{self.namespace}/{self.name}"} | fields
+        lines = (json.loads(line) for line in text.splitlines() if line.startswith("{"))
+        return [line for line in lines if wanted.items() <= line.items()]
 
     def gauge(self, pod: str, name: str) -> float:
         families = text_string_to_metric_families(self._client.api.call("GET", self._on_pod(pod, "metrics")))

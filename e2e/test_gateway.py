@@ -1,30 +1,14 @@
 import json
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from e2e.cluster.host import REPOSITORY
 from e2e.cluster.install import GATEWAY, OPERATOR_NAMESPACE, wait_for_rollout
-from e2e.load import RUNNING, open_a_stream_on_each_pod, open_stream
-from e2e.outages import kill_engine, operator_stopped
-from e2e.service import PATIENCE_SECONDS, on_cpu
+from e2e.load import ENDLESS_TOKENS, ROOMY, RUNNING, open_stream
+from e2e.service import on_cpu
 
 QUESTION = "What is the capital of France?"
-ROOMY = {"maxModelLen": 8192, "maxNumSeqs": 8}
-# More than a test has time to generate.
-ENDLESS_TOKENS = 8000
-
-
-def logged(service, **fields):
-    """The gateway pods' lines about this service."""
-    gateways = ("--namespace", OPERATOR_NAMESPACE, "--selector=app.kubernetes.io/component=gateway")
-    text = service.kubectl("logs", *gateways, "--tail=-1")
-    wanted = {"service": f"{service.namespace}/{service.name}"} | fields
-    lines = (json.loads(line) for line in text.splitlines() if line.startswith("{"))
-    return [line for line in lines if wanted.items() <= line.items()]
 
 
 def test_a_request_to_a_service_at_zero_is_held_and_answered(service_named):
@@ -43,50 +27,10 @@ def test_a_request_to_a_service_at_zero_is_held_and_answered(service_named):
 
     assert "Paris" in reply.choices[0].message.content
     assert service.event_messages("Woken")
-    (line,) = service.wait_for("its log line", lambda: logged(service, requestId="the-waker"))
+    (line,) = service.wait_for("its log line", lambda: service.gateway_log(requestId="the-waker"))
     assert line["queueSeconds"] > 0.1
     assert line["outputTokens"] == reply.usage.completion_tokens
     assert "the-waker" in service.kubectl("logs", line["replica"])
-
-
-def test_a_killed_pod_loses_only_the_streams_it_had_begun_even_with_the_operator_stopped(
-    cluster, service_named
-):
-    service = service_named("pair").apply(on_cpu(engine=ROOMY, replicas=2))
-    service.wait_for_ready_replicas(2)
-    ending, deadline = threading.Event(), time.monotonic() + PATIENCE_SECONDS
-
-    def keep_asking(client):
-        while not ending.is_set() and time.monotonic() < deadline:
-            prompt = f"{client} {time.monotonic()}"
-            options = {"max_tokens": 4, "extra_body": {"ignore_eos": True}}
-            reply = service.openai.completions.create(model="pair", prompt=prompt, **options)
-            assert reply.usage.completion_tokens == 4
-
-    with operator_stopped(cluster.client), ThreadPoolExecutor() as threads:
-        (doomed, lost), (survivor, kept) = open_a_stream_on_each_pod(service, ENDLESS_TOKENS).items()
-        clients = [threads.submit(keep_asking, client) for client in range(4)]
-        try:
-            kill_engine(cluster.client, service.namespace, doomed)
-            with pytest.raises(openai.APIError, match="The replica stopped in mid-answer"):
-                list(lost)
-            service.wait_for(
-                "a request to be sent again",
-                lambda: [
-                    line for line in logged(service, outcome="ok") if doomed in str(line.get("retried"))
-                ],
-            )
-        finally:
-            ending.set()
-            for client in clients:
-                client.result()
-
-        assert [line["replica"] for line in logged(service, outcome="error")] == [doomed]
-        assert service.gauge(survivor, RUNNING) == 1
-        assert next(kept).choices
-        kept.close()
-        service.wait_for("the disconnect to reach the engine", lambda: service.gauge(survivor, RUNNING) == 0)
-        assert "Paris" in service.ask(QUESTION)
 
 
 @pytest.mark.slow

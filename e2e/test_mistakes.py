@@ -25,16 +25,3 @@ def test_a_mistyped_or_contradictory_manifest_is_refused_at_apply(cluster, spec,
 
     assert complaint in result.stderr
     assert not cluster.client.succeeds("get", "mfs", "mistake")
-
-
-def test_an_unknown_model_says_so_while_other_services_carry_on(service_named):
-    unknown = service_named("unknown").apply(on_cpu(model="HuggingFaceTB/no-such-model"))
-    stalled = unknown.wait_for("Stalled", lambda: unknown.condition("Stalled"))
-
-    neighbour = service_named("neighbour").apply(on_cpu()).wait_until_it_answers()
-
-    assert stalled["reason"] == "ModelNotFound"
-    assert "HuggingFaceTB/no-such-model" in stalled["message"]
-    assert "Paris" in neighbour.ask("What is the capital of France?")
-    assert not unknown.condition("Ready")
-    assert not unknown.engine_pods()

@@ -1,4 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
 
 from e2e.load import RUNNING, open_a_stream_on_each_pod, open_stream, read_to_the_end, steady_load
 from e2e.service import on_cpu
@@ -58,8 +61,10 @@ def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
     assert len(service.pod_names()) == 1
 
 
-def test_kv_pressure_with_no_queue_adds_a_replica_until_the_load_ends(service_named):
-    service = service_named("kv").apply(
+@contextmanager
+def under_kv_pressure(service):
+    """Start the service, and keep its cache over the target with no request waiting."""
+    service.apply(
         on_cpu(
             engine={"maxModelLen": 256, "maxNumSeqs": 4},
             autoscaling={**ONE_OR_TWO, "targetKVUtilization": 0.5, "scaleDownDelay": "8s"},
@@ -76,8 +81,20 @@ def test_kv_pressure_with_no_queue_adds_a_replica_until_the_load_ends(service_na
             "a full cache and an empty queue",
             lambda: service.gauge(first_pod, KV_USE) > 0.5 and service.gauge(first_pod, WAITING) == 0,
         )
+        yield service
+
+
+def test_kv_pressure_with_no_queue_adds_a_replica(service_named):
+    with under_kv_pressure(service_named("kv")) as service:
+        service.wait_for("a second pod", lambda: len(service.pod_names()) == 2)
+        service.wait_for("the reason to be posted", lambda: service.event_messages("KVUtilization"))
+    assert not service.event_messages("QueueLength")
+
+
+@pytest.mark.slow
+def test_a_replica_that_kv_pressure_added_goes_when_the_load_ends(service_named):
+    with under_kv_pressure(service_named("kv")) as service:
         service.wait_for_ready_replicas(2)
-    assert service.event_messages("KVUtilization")
     assert not service.event_messages("QueueLength")
 
     service.wait_for("a replica to go", lambda: service.status()["scaling"]["desiredReplicas"] == 1)

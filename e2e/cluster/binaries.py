@@ -99,6 +99,7 @@ class BinaryCluster(Cluster):
                 env={
                     "PATH": f"{tool('runc').parent}:{self._containerd}:{debian.SYSTEM_PATH}",
                     "HOME": str(self.directory),
+                    "GOGC": "200",  # Kubernetes collects garbage half as often, for some more memory.
                     "XDG_CACHE_HOME": str(cache_directory().parent),
                 },
                 stdin=subprocess.DEVNULL,
