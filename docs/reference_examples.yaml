@@ -15,7 +15,11 @@ spec:
 ---
 spec:
   runtime: vllm
+---
+spec:
   task: generate
+---
+spec:
   trustRemoteCode: true
 ---
 spec:

@@ -653,36 +653,40 @@ spec:
           status:
             properties:
               observedGeneration:
-                description: The generation of the spec that this status describes; -1 before the first.
+                description: 'The generation of the spec that this status describes. It is -1 until the operator
+                  has seen the
+
+                  spec.'
                 type: integer
               state:
                 type: string
-                description: '`Ready`, `ScaledToZero`, or the reason of the Stalled or Reconciling condition.'
+                description: 'A one-word summary: `Ready`, `ScaledToZero`, or the reason of the Stalled or Reconciling
+                  condition.'
               conditions:
-                description: Ready, Reconciling, Stalled, Degraded and UpToDate.
+                description: The service's conditions, which are Ready, Reconciling, Stalled, Degraded and UpToDate.
                 items:
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled, Degraded or UpToDate.
+                      description: 'The condition''s name: Ready, Reconciling, Stalled, Degraded or UpToDate.'
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: The cause, as one CamelCase word.
                       type: string
                     message:
-                      description: Why, and what to change.
+                      description: The cause in full, with what to change if something is wrong.
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The generation of the spec that it describes.
+                      description: The generation of the spec that the condition describes.
                     lastTransitionTime:
-                      description: When `status` last changed.
+                      description: When the condition's `status` last changed.
                       format: date-time
                       type: string
                   required:
@@ -697,22 +701,23 @@ spec:
                 x-kubernetes-list-type: map
               url:
                 type: string
-                description: The OpenAI base URL, ending in /v1.
+                description: The base URL to give OpenAI clients. It leads to the gateway, and ends in /v1.
               replicas:
-                description: Pods of every revision.
+                description: The number of engine pods, over all revisions.
                 type: integer
               readyReplicas:
-                description: Pods that take requests.
+                description: The number of engine pods that take requests.
                 type: integer
               selector:
                 type: string
-                description: Selects the engine pods of every revision, for the scale subresource.
+                description: The label selector for the engine pods of every revision, which the scale subresource
+                  uses.
               image:
                 type: string
-                description: The engine's image.
+                description: The container image that the engine runs.
               modelRevision:
                 type: string
-                description: The commit that `spec.revision` resolved to.
+                description: The commit of the model that `spec.revision` resolved to.
               plan:
                 properties:
                   runtime:
@@ -832,7 +837,7 @@ spec:
                 - maxNumSeqs
                 - maxNumBatchedTokens
                 type: object
-                description: How the service was sized.
+                description: The hardware and the engine limits that the planner chose, and why.
               revisions:
                 description: The revisions that have pods, newest first.
                 items:
@@ -864,10 +869,10 @@ spec:
                       type: integer
                       description: The most tokens that one request's prompt and answer may have together.
                     replicas:
-                      description: The revision's pods.
+                      description: The number of pods that the revision has.
                       type: integer
                     readyReplicas:
-                      description: The revision's pods that take requests.
+                      description: The number of the revision's pods that take requests.
                       type: integer
                   required:
                   - name
@@ -883,25 +888,26 @@ spec:
               measured:
                 properties:
                   kvCacheTokens:
-                    description: Tokens that the smallest replica's KV cache really holds.
+                    description: The number of tokens that the KV cache really holds, on the replica where it is
+                      smallest.
                     type: integer
                   warning:
                     type: string
-                    description: Present when that is over 10% short of the plan.
+                    description: A warning that is present when the KV cache is over 10% smaller than planned.
                 required:
                 - kvCacheTokens
                 type: object
-                description: What the engine really got.
+                description: What the running engines report, for comparison with the plan.
               scaling:
                 properties:
                   desiredReplicas:
-                    description: Replicas that the service should have.
+                    description: The number of replicas that the service should have.
                     type: integer
                   reason:
-                    description: Why, in one word.
+                    description: The signal or the bound that set desiredReplicas, as one CamelCase word.
                     type: string
                   message:
-                    description: The figures at the time of that decision.
+                    description: The load figures on which that decision was made.
                     type: string
                   revision:
                     type: string
@@ -914,16 +920,20 @@ spec:
                     items:
                       type: string
                     type: array
-                    description: 'What the load is read from, of: queue, kv, running, tokens, gateway and prometheus.'
+                    description: 'The signals that the autoscaler has used in the last 30 seconds, out of `queue`,
+                      `kv`, `running`,
+
+                      `tokens`, `gateway` and `prometheus`.'
                   blocked:
                     type: string
-                    description: Present while a quota, or a lack of GPUs or other room, keeps replicas from starting.
+                    description: Why replicas cannot start. It is present only while a quota or a lack of resources
+                      holds them back.
                 required:
                 - desiredReplicas
                 - reason
                 - message
                 type: object
-                description: The last scaling decision.
+                description: The autoscaler's last decision, and the reason for it.
             type: object
             description: What the operator planned for the service, and what is running.
             default:

@@ -12,41 +12,42 @@ Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 
 class Condition(Record):
     type: str
-    """Ready, Reconciling, Stalled, Degraded or UpToDate."""
+    """The condition's name: Ready, Reconciling, Stalled, Degraded or UpToDate."""
     status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
+    """Whether the condition holds."""
     reason: str
-    """Why, in one word."""
+    """The cause, as one CamelCase word."""
     message: str = ""
-    """Why, and what to change."""
+    """The cause in full, with what to change if something is wrong."""
     observed_generation: int | None = None
-    """The generation of the spec that it describes."""
+    """The generation of the spec that the condition describes."""
     last_transition_time: Timestamp
-    """When `status` last changed."""
+    """When the condition's `status` last changed."""
 
 
 class Measured(Record):
     kv_cache_tokens: int
-    """Tokens that the smallest replica's KV cache really holds."""
+    """The number of tokens that the KV cache really holds, on the replica where it is smallest."""
     warning: str | None = None
-    """Present when that is over 10% short of the plan."""
+    """A warning that is present when the KV cache is over 10% smaller than planned."""
 
 
 class Scaling(Record):
     desired_replicas: int
-    """Replicas that the service should have."""
+    """The number of replicas that the service should have."""
     reason: str
-    """Why, in one word."""
+    """The signal or the bound that set desiredReplicas, as one CamelCase word."""
     message: str
-    """The figures at the time of that decision."""
+    """The load figures on which that decision was made."""
     revision: str | None = None
     """The revision whose replicas desiredReplicas counts."""
     last_scale_time: Timestamp | None = None
     """When desiredReplicas last changed."""
     signals: list[str] | None = None
-    """What the load is read from, of: queue, kv, running, tokens, gateway and prometheus."""
+    """The signals that the autoscaler has used in the last 30 seconds, out of `queue`, `kv`, `running`,
+    `tokens`, `gateway` and `prometheus`."""
     blocked: str | None = None
-    """Present while a quota, or a lack of GPUs or other room, keeps replicas from starting."""
+    """Why replicas cannot start. It is present only while a quota or a lack of resources holds them back."""
 
 
 class RevisionStatus(Record):
@@ -67,41 +68,42 @@ class RevisionStatus(Record):
     max_model_len: int | None = None
     """The most tokens that one request's prompt and answer may have together."""
     replicas: int
-    """The revision's pods."""
+    """The number of pods that the revision has."""
     ready_replicas: int
-    """The revision's pods that take requests."""
+    """The number of the revision's pods that take requests."""
 
 
 class Status(Record):
     observed_generation: int = -1
-    """The generation of the spec that this status describes; -1 before the first."""
+    """The generation of the spec that this status describes. It is -1 until the operator has seen the
+    spec."""
     state: str | None = None
-    """`Ready`, `ScaledToZero`, or the reason of the Stalled or Reconciling condition."""
+    """A one-word summary: `Ready`, `ScaledToZero`, or the reason of the Stalled or Reconciling condition."""
     conditions: list[Condition] = Field(
         [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
-    """Ready, Reconciling, Stalled, Degraded and UpToDate."""
+    """The service's conditions, which are Ready, Reconciling, Stalled, Degraded and UpToDate."""
     url: str | None = None
-    """The OpenAI base URL, ending in /v1."""
+    """The base URL to give OpenAI clients. It leads to the gateway, and ends in /v1."""
     replicas: int = 0
-    """Pods of every revision."""
+    """The number of engine pods, over all revisions."""
     ready_replicas: int = 0
-    """Pods that take requests."""
+    """The number of engine pods that take requests."""
     selector: str | None = None
-    """Selects the engine pods of every revision, for the scale subresource."""
+    """The label selector for the engine pods of every revision, which the scale subresource uses."""
     image: str | None = None
-    """The engine's image."""
+    """The container image that the engine runs."""
     model_revision: str | None = None
-    """The commit that `spec.revision` resolved to."""
+    """The commit of the model that `spec.revision` resolved to."""
     plan: Plan | None = None
-    """How the service was sized."""
+    """The hardware and the engine limits that the planner chose, and why."""
     revisions: list[RevisionStatus] = Field([])
     """The revisions that have pods, newest first."""
     measured: Measured | None = None
-    """What the engine really got."""
+    """What the running engines report, for comparison with the plan."""
     scaling: Scaling | None = None
-    """The last scaling decision."""
+    """The autoscaler's last decision, and the reason for it."""
 
     def holding(self, kind: str) -> Condition | None:
-        """The condition of this type, if it is true."""
+        """Return the condition of this type if it is true, or else None."""
         return next((c for c in self.conditions if c.type == kind and c.status == "True"), None)
