@@ -117,8 +117,12 @@ spec:
                 - llamacpp
                 - ollama
                 - tensorrt-llm
+                - auto
                 type: string
-                description: The inference engine that serves the model. Defaults to the chart's `defaultRuntime`.
+                description: 'The inference engine that serves the model. Defaults to the chart''s `defaultRuntime`,
+                  which is `auto`:
+
+                  that chooses the bundled engine, vLLM or llama.cpp from the model, and the plan says why.'
               task:
                 enum:
                 - generate

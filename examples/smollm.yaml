@@ -5,6 +5,7 @@ metadata:
   name: smollm
 spec:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
+  runtime: bundled
   hardware:
     cpu:
       cores: 0.5

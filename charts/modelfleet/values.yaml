@@ -7,10 +7,9 @@ image:
 # Pull secrets for the operator and the gateway. Each service names its own in spec.pod.imagePullSecrets.
 imagePullSecrets: []
 
-# The runtime for a service that names none. It must be one of those under `runtimes` below.
-# The bundled engine's GPU path has not yet passed `make gpu-check` on a real card. Until it has on
-# yours, `defaultRuntime: vllm` is the safer choice for GPUs.
-defaultRuntime: bundled
+# The runtime for a service that names none: `auto`, or one of those under `runtimes` below.
+# `auto` chooses the bundled engine, vLLM or llama.cpp from the model. Running services keep their runtime.
+defaultRuntime: auto
 
 # How running services get a newer engine image. With `manual`, each waits until you refresh it.
 # With `rolling`, the operator updates them one at a time.

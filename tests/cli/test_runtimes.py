@@ -10,7 +10,7 @@ from modelfleet.api.plan import Unplannable
 from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.manifests.crd import definition
-from modelfleet.runtimes.registry import RUNTIMES, runtime_for
+from modelfleet.runtimes.registry import RUNTIMES, check_spec
 from tests.cli.manifests import CLEAN, changed
 from tests.runtimes import made_up
 from tests.sizing.cases import GIB, LLAMA_8B
@@ -44,7 +44,7 @@ class TestANewRuntime:
 
     def test_is_in_the_crds_enum(self):
         spec = definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
-        assert spec["properties"]["runtime"]["enum"][-2:] == ["tensorrt-llm", "acme"]
+        assert spec["properties"]["runtime"]["enum"][-2:] == ["acme", "auto"]
 
     def test_reaches_the_charts_values_alerts_and_dashboard(self):
         files = generated()
@@ -70,5 +70,5 @@ def test_an_unknown_runtime_is_refused_with_the_known_ones(run, tmp_path):
 
 def test_an_operator_that_is_older_than_its_crd_refuses_the_spec():
     with pytest.raises(Unplannable, match="must be one of bundled") as refusal:
-        runtime_for(Spec.model_validate({"model": "a/b", "runtime": "acme"}), Settings())
+        check_spec(Spec.model_validate({"model": "a/b", "runtime": "acme"}), Settings())
     assert refusal.value.reason == "InvalidSpec"

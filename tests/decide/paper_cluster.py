@@ -21,7 +21,7 @@ READY = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"
 class PaperCluster:
     """One node a card, and one service. A pod is ready a minute after it finds room."""
 
-    def __init__(self, gpus, **spec):
+    def __init__(self, gpus, minutes=5, **spec):
         self.gpus, self.taken = gpus, defaultdict(int)
         self.spec = {"model": "test/llama", "runtime": "vllm"} | spec
         self.settings = Settings()
@@ -31,7 +31,7 @@ class PaperCluster:
         self.refuses = lambda body: False
         self.start = lambda pod: READY
         self._numbers = itertools.count()
-        self.run(5)
+        self.run(minutes)
 
     def run(self, minutes, **edits):
         """Returns the fewest GPUs that ready pods ever held."""
@@ -43,7 +43,7 @@ class PaperCluster:
             self._schedule()
             self.now += timedelta(minutes=1)
             serving.append(sum(pod["gpu"]["count"] for pod in self.pods if pod["status"] is READY))
-        return min(serving)
+        return min(serving, default=0)
 
     def ready(self):
         """Pods, by their revision's number."""

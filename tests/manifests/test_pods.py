@@ -9,7 +9,7 @@ from modelfleet.hardware.supply import catalogue_supply
 from modelfleet.manifests.engine_pod import engine_template
 from modelfleet.manifests.inspection_job import inspection_job
 from modelfleet.model.config import facts_from_config
-from modelfleet.runtimes.registry import runtime_for
+from modelfleet.runtimes.registry import check_spec, possible_runtimes
 from modelfleet.sizing.planner import size_service
 from tests.models import LLAMA_8B, LLAMA_70B, SMOLLM
 
@@ -27,7 +27,7 @@ def spec_of(**fields):
 def pod_of(config=LLAMA_8B, **fields):
     spec = spec_of(**fields)
     facts = facts_from_config(config).model_copy(update={"commit": "c0ffee"})
-    runtime = runtime_for(spec, SETTINGS)
+    runtime = possible_runtimes(spec, SETTINGS)[0]
     shape = size_service(spec, facts, runtime.profile, catalogue_supply(SETTINGS)).shape
     return engine_template(OWNER, spec, facts, shape, runtime, SETTINGS)["spec"]
 
@@ -131,4 +131,4 @@ def test_only_the_models_inputs_make_a_new_job():
 def test_a_setting_that_contradicts_the_plan_is_refused_with_the_field_to_use(fields, advice):
     spec = spec_of(runtime="vllm", **fields)
     with pytest.raises(Unplannable, match=advice):
-        runtime_for(spec, SETTINGS).check(spec)
+        check_spec(spec, SETTINGS)

@@ -7,7 +7,7 @@ from modelfleet.api.spec import Spec
 from modelfleet.hardware.supply import catalogue_supply
 from modelfleet.manifests.children import render_children
 from modelfleet.model.config import facts_from_config
-from modelfleet.runtimes.registry import RUNTIMES, plan_service, runtime_for
+from modelfleet.runtimes.registry import RUNTIMES, check_spec, plan_service
 from tests.outside_data import DATA
 from tests.sizing.cases import LLAMA_8B, config
 
@@ -35,7 +35,7 @@ class Rendered:
             known = {"commit": COMMIT, "draft": draft and facts_from_config(draft)}
             facts = facts_from_config(checkpoint).model_copy(update=known)
         settings = Settings.model_validate(values or {})
-        runtime_for(spec, settings).check(spec, name)
+        check_spec(spec, settings, name)
         sizing = plan_service(spec, facts, settings, catalogue_supply(settings))
         self.children = render_children(name, "default", spec, facts, sizing, settings)
         self.template = self.children[1]["spec"]["template"]

@@ -85,3 +85,11 @@ def test_the_api_server_takes_the_examples_and_their_pods_at_the_restricted_leve
     )
     assert (result.returncode, result.stderr) == (0, "")
     assert len(result.stdout.splitlines()) == len(EXAMPLES) + len(children) + len(pods)
+
+
+def test_images_lists_each_engine_that_auto_may_choose(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        (REPOSITORY / "examples/vllm.yaml").read_text().replace(": vllm", ": auto")
+    )
+    listed = modelfleet("images", tmp_path / "a.yaml")
+    assert all(name in listed for name in ("modelfleet-engine-cuda", "vllm-openai", "llama.cpp"))

@@ -99,7 +99,7 @@ class NetworkPolicy(Record):
 
 class Settings(Record):
     image: Images = Field(default_factory=Images)
-    default_runtime: str = "bundled"
+    default_runtime: str = "auto"
     engine_updates: Literal["manual", "rolling"] = "manual"
     namespaces: list[str] = Field([])
     """The namespaces to serve. An empty list means all of them."""

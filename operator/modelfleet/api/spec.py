@@ -209,7 +209,8 @@ class Spec(Input):
     """The Secret that holds a Hugging Face token, which gated and private models need."""
     # The names are checked against the registry of runtimes, which lies above this layer.
     runtime: str | None = None
-    """The inference engine that serves the model. Defaults to the chart's `defaultRuntime`."""
+    """The inference engine that serves the model. Defaults to the chart's `defaultRuntime`, which is `auto`:
+    that chooses the bundled engine, vLLM or llama.cpp from the model, and the plan says why."""
     task: Literal["generate", "embed", "rerank"] | None = None
     """What the model is served for: to `generate` text, to `embed` it, or to `rerank` it against a query. By
     default it is read from the model's files."""

@@ -12,7 +12,7 @@ def images(
     files: Annotated[
         list[Path] | None,
         typer.Argument(
-            help="List only the images that these manifests need. Default: every runtime's.",
+            help="List only the images that these manifests may need. Default: every runtime's.",
             metavar="[FILE]...",
         ),
     ] = None,
@@ -20,12 +20,12 @@ def images(
 ) -> None:
     """List the container images to mirror for a cluster with no internet access, one a line."""
     from modelfleet.cli.manifest import read_services
-    from modelfleet.runtimes.registry import RUNTIMES, runtime_for
+    from modelfleet.runtimes.registry import RUNTIMES, possible_runtimes
 
     settings = read_values(values)
     if files:
         specs = [service.spec for file in files for service in read_services(file)]
-        engines = [runtime_for(spec, settings).image(spec, settings) for spec in specs]
+        engines = [each.image(spec, settings) for spec in specs for each in possible_runtimes(spec, settings)]
     else:
         engines = [
             each.chart_image(settings, on_cpu) for each in RUNTIMES.values() for on_cpu in (False, True)

@@ -110,9 +110,9 @@ def size(
 ) -> "Sizing":
     """Plan a service as the operator would. Raise Unplannable if it can't run."""
     from modelfleet.hardware.supply import catalogue_supply
-    from modelfleet.runtimes.registry import plan_service, runtime_for
+    from modelfleet.runtimes.registry import check_spec, plan_service
 
-    runtime_for(service.spec, settings).check(service.spec, service.name)
+    check_spec(service.spec, settings, service.name)
     if not cluster:
         return plan_service(service.spec, facts, settings, catalogue_supply(settings))
 

@@ -8,6 +8,7 @@ from modelfleet.decide.snapshot import Workloads, condition_of, true_condition
 from modelfleet.decide.wording import log_tail, scheduler_cause, sentence
 from modelfleet.manifests.model_access import DOWNLOAD_CONTAINER
 from modelfleet.rollout.probation import MOST_RESTARTS
+from modelfleet_engine.spec.errors import SELF_CHECK_EXIT_CODE
 
 PATIENCE_SECONDS = 600
 """Time enough for a node autoscaler to bring a GPU node, or for a registry to come back."""
@@ -76,6 +77,21 @@ def last_ending(container: Json) -> Json:
     return ended or {}
 
 
+def engine_status(pod: Json) -> Json:
+    """Return the status of a pod's engine container, or an empty dict if it has none yet."""
+    statuses = pod.get("status", {}).get("containerStatuses") or []
+    return next((c for c in statuses if c["name"] == pod["spec"]["containers"][0]["name"]), {})
+
+
+def cannot_pull_engine(pod: Json) -> bool:
+    waiting = engine_status(pod).get("state", {}).get("waiting", {})
+    return _WAITING_REASONS.get(waiting.get("reason", "")) == "ImagePullFailed"
+
+
+def _failed_self_check(ended: Json) -> bool:
+    return ended.get("exitCode") == SELF_CHECK_EXIT_CODE and "self-check" in ended.get("message", "")
+
+
 def is_nodes_fault(ended: Json) -> bool:
     """Say whether a container ended because its node rebooted, or had no GPU driver yet."""
     # After a reboot, the container runtime finds the container gone and doesn't know why.
@@ -92,6 +108,9 @@ def _container_problem(pod: str, container: Json, readiness: Json, overdue: bool
         if _NO_DRIVER.search(cause):
             return Problem(NODE_NOT_READY, f"Pod {pod} waits for its node's GPU driver: {cause}", overdue)
         return Problem(reason, f"Pod {pod} cannot start: {cause}", is_fatal=overdue)
+    if _failed_self_check(ended) and not container.get("ready"):
+        cause = sentence(log_tail(ended["message"]).splitlines()[-1])
+        return Problem("SelfCheckFailed", f"Pod {pod} refuses to serve. {cause}", is_fatal=True)
     restarts = container.get("restartCount", 0)
     # An init container is `ready` once it has succeeded.
     if not ended or not restarts or container.get("ready"):

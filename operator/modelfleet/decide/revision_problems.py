@@ -8,6 +8,7 @@ from modelfleet.decide.pod_problems import (
     NODE_NOT_READY,
     PATIENCE_SECONDS,
     Problem,
+    engine_status,
     is_nodes_fault,
     last_ending,
     pod_problem,
@@ -68,8 +69,7 @@ def own_restarts(workloads: Workloads, revision: str) -> int:
     crashes = sum("exceed" in pod["status"].get("message", "") for pod in _evicted(workloads, revision))
     stops: dict[str, int] = defaultdict(int)
     for pod in workloads.pods_of(revision):
-        statuses = pod.get("status", {}).get("containerStatuses") or []
-        engine: Json = next((c for c in statuses if c["name"] == pod["spec"]["containers"][0]["name"]), {})
+        engine = engine_status(pod)
         ended, restarts = last_ending(engine), engine.get("restartCount", 0)
         if is_nodes_fault(ended):
             continue

@@ -78,7 +78,7 @@ def decide(snapshot: Snapshot, settings: Settings) -> Decision:
     return Decision(
         status=serving_status(desired, target.problem, serving, workloads, readings, conditions, settings),
         writes=writes,
-        events=_review_events(review, snapshot.revisions),
+        events=[*filter(None, [target.event]), *_review_events(review, snapshot.revisions)],
         watch=load_watch(desired, review, scale, workloads),
         recheck_seconds=_recheck_seconds(target, serving, workloads),
         waits_for_nodes=target.waits_for_nodes,

@@ -7,8 +7,9 @@ from modelfleet.api.base import Json
 from modelfleet.api.plan import Unplannable
 from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
+from modelfleet.decide.conditions import Event
 from modelfleet.decide.jobs import JobReader, NoReport
-from modelfleet.decide.pod_problems import Problem
+from modelfleet.decide.pod_problems import Problem, cannot_pull_engine
 from modelfleet.decide.revision_problems import revision_problem
 from modelfleet.decide.snapshot import ClusterCapacity, DesiredState, Workloads
 from modelfleet.hardware.supply import read_supply
@@ -17,7 +18,8 @@ from modelfleet.manifests.inspection_job import inspection_job
 from modelfleet.model.facts import ModelFacts
 from modelfleet.model.report import Report
 from modelfleet.rollout.revision import Revision, StoredRevision
-from modelfleet.runtimes.registry import RUNTIMES, plan_service, runtime_for
+from modelfleet.runtimes import auto, bundled
+from modelfleet.runtimes.registry import RUNTIMES, check_spec, is_auto, plan_service, with_assumptions
 from modelfleet.sizing.planner import size_on_shape
 from modelfleet.sizing.shape import Sizing
 
@@ -38,6 +40,7 @@ class Target:
     """The inspection Job that should exist. It holds the model's facts until a revision does."""
     recheck_seconds: float | None = None
     waits_for_nodes: bool = False
+    event: Event | None = None
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,10 @@ class TargetFinder:
             stored = candidates[0]
             if may_update and stored.data.image != chart_image(stored.data, self.settings):
                 return Target(self._on_chart_image(candidates))
-            return Target(self._on_next_card(stored) or self._as_newest(stored))
+            return self._on_vllm(stored) or Target(self._on_next_card(stored) or self._as_newest(stored))
 
         try:
-            runtime_for(spec, self.settings).check(spec, self.desired.owner.name)
+            check_spec(spec, self.settings, self.desired.owner.name)
         except Unplannable as refusal:
             return Target(problem=Problem(refusal.reason, refusal.message))
 
@@ -98,7 +101,9 @@ class TargetFinder:
         revision = new_revision(owner, spec, refresh, facts, sizing, self.settings, self._next_number)
         return replace(revision, data=revision.data.model_copy(update=data))
 
-    def _planned(self, facts: ModelFacts, cards_tried: tuple[str, ...] = ()) -> StoredRevision:
+    def _planned(
+        self, facts: ModelFacts, cards_tried: tuple[str, ...] = (), runtime: auto.Preference | None = None
+    ) -> StoredRevision:
         spec = self.desired.spec
         cluster = ClusterCapacity([], [], []) if spec.hardware.cpu else self.capacity
         if cluster is None:
@@ -107,8 +112,48 @@ class TargetFinder:
             spec, self.settings, cluster.nodes, cluster.pods, cluster.quotas, own_pods=self.workloads.pods
         )
         supply = replace(supply, offers=tuple(o for o in supply.offers if o.card.name not in cards_tried))
-        sizing = plan_service(spec, facts, self.settings, supply)
+        sizing = plan_service(spec, facts, self.settings, supply, runtime or self._running_runtime())
         return self._new(spec, facts, sizing, cards_tried=list(cards_tried))
+
+    def _running_runtime(self) -> auto.Preference | None:
+        """Return the runtime that `auto` keeps through an edit: the one that already runs this model."""
+        spec = self.desired.spec
+        for revision in self._in_use:
+            before = revision.data.planned_for
+            is_same = revision.data.has_model_of(spec, self.desired.refresh)
+            is_same &= (before.hardware.cpu is None) == (spec.hardware.cpu is None)
+            # The usual rule prefers the bundled engine anyway, unless the edit asks for what it lacks.
+            runtime = RUNTIMES[revision.data.plan.runtime]
+            if is_same and not revision.undone and before.runtime in (None, auto.AUTO):
+                return (
+                    None if runtime is bundled.RUNTIME else auto.Preference(runtime, "the service runs on it")
+                )
+        return None
+
+    def _on_vllm(self, stored: StoredRevision) -> Target | None:
+        """Plan on vLLM if `auto` chose the bundled engine, and that has turned out not to start on GPUs."""
+        spec, data = self.desired.spec, stored.data
+        was_chosen = is_auto(spec, self.settings) and data.plan.runtime == bundled.RUNTIME.name
+        # An engine update that fails is undone, and the user's own image would fail under any runtime.
+        if not was_chosen or not data.shape.gpu or data.is_engine_update or spec.engine.image:
+            return None
+        if stored.was_ready or stored.undone or not (problem := revision_problem(self.workloads, stored)):
+            return None
+        has_way_back = any(revision.is_good for revision in self.revisions)
+        if problem.reason == "SelfCheckFailed":
+            cause = "the bundled engine failed its self-check on this card"
+        elif any(map(cannot_pull_engine, self.workloads.pods_of(stored.name))):
+            cause = "the bundled engine's image can't be pulled"
+        elif problem.reason == "EngineCrashed" and problem.is_fatal and not has_way_back:
+            cause = "the bundled engine keeps crashing as it starts"
+        else:
+            return None
+        with suppress(Unplannable):
+            planned = self._planned(data.facts, runtime=auto.after_failure(cause))
+            if planned.data.plan.runtime != data.plan.runtime:
+                message = f"The service was replanned on vLLM, because {cause}. {problem.message}"
+                return Target(planned, event=Event("Warning", "RuntimeFallback", message))
+        return None
 
     def _on_next_card(self, stored: StoredRevision) -> StoredRevision | None:
         """Plan on another card if a revision has never found a node. A scale-up that waits doesn't move."""
@@ -159,7 +204,9 @@ def sizing_for_traffic(revision: Revision, spec: Spec, settings: Settings) -> Si
     if revision.has_traffic_of(spec):
         return revision.sizing
     profile = RUNTIMES[revision.plan.runtime].profile
-    return size_on_shape(revision.with_traffic_of(spec), revision.facts, profile, revision.shape, settings)
+    sizing = size_on_shape(revision.with_traffic_of(spec), revision.facts, profile, revision.shape, settings)
+    choice = [line for line in revision.plan.assumptions if line.startswith(auto.REASON_PREFIX)]
+    return with_assumptions(sizing, choice) if sizing else None
 
 
 def waits_for_room(spec: Spec) -> bool:

@@ -10,7 +10,7 @@ from modelfleet.api.base import Input, Json, Record
 from modelfleet.api.identity import GROUP, KIND, PLURAL, VERSION
 from modelfleet.api.spec import Spec
 from modelfleet.api.status import Status
-from modelfleet.runtimes.registry import RUNTIMES
+from modelfleet.runtimes.registry import runtime_names
 
 _COLUMNS = (
     ("Model", "string", ".spec.model", 0),
@@ -66,7 +66,7 @@ def _schema_of(model: type[Record], description: str) -> Json:
 
 def definition() -> Json:
     spec = _schema_of(Spec, "The model to serve and its traffic. Only `model` is required.")
-    spec["properties"]["runtime"] = {"enum": list(RUNTIMES), **spec["properties"]["runtime"]}
+    spec["properties"]["runtime"] = {"enum": runtime_names(), **spec["properties"]["runtime"]}
     status = _schema_of(Status, "What the operator planned for the service, and what is running.")
     # Flux takes a resource with no status for healthy; this marks a new one as not yet seen.
     status["default"] = {"observedGeneration": -1}

@@ -18,6 +18,11 @@ from modelfleet.sizing.profiles import (
 from modelfleet_engine.spec import footprint, gpu_footprint
 
 _VOCABULARY_PADDING = 1024
+FREE_FLAGS = (
+    *("--enforce-eager", "--max-num-queued-reqs", "--max-num-queued-tokens"),
+    *("--shutdown-timeout", "--threads"),
+)
+"""The engine's flags that the plan leaves for `engine.extraArgs` to set."""
 
 
 class _BundledProfile(EngineProfile):
@@ -122,6 +127,14 @@ _PROFILE = _BundledProfile(
     host_bytes_per_gpu=3 * GIB,
     page_tokens=footprint.PAGE_TOKENS,
 )
+
+
+def unknown_flag(arguments: list[str]) -> str | None:
+    """Return the first flag in `engine.extraArgs` that the engine would not take."""
+    names = (
+        argument.partition("=")[0].replace("_", "-") for argument in arguments if argument.startswith("--")
+    )
+    return next((name for name in names if name not in FREE_FLAGS), None)
 
 
 def _arguments(launch: Launch) -> list[str]:

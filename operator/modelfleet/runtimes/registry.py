@@ -1,11 +1,15 @@
 """The one list of runtimes. The CRD's enum and the chart's lists are generated from it."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
 from modelfleet.api.plan import Unplannable
 from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.hardware.supply import Supply
 from modelfleet.model.facts import ModelFacts
-from modelfleet.runtimes import bundled, llamacpp, ollama, sglang, tensorrt_llm, vllm
+from modelfleet.runtimes import auto, bundled, llamacpp, ollama, sglang, tensorrt_llm, vllm
 from modelfleet.runtimes.base import Runtime
 from modelfleet.sizing.planner import size_service
 from modelfleet.sizing.shape import Sizing
@@ -16,22 +20,80 @@ RUNTIMES: dict[str, Runtime] = {
 """The runtimes by name. A refusal suggests the first one that can serve the model."""
 
 
+def runtime_names() -> list[str]:
+    """List what `spec.runtime` and the chart's `defaultRuntime` may be."""
+    return [*RUNTIMES, auto.AUTO]
+
+
 def name_fault(name: str | None) -> str | None:
-    """Return what is wrong with a runtime's name, or None if it is registered or left out."""
-    return None if name is None or name in RUNTIMES else f"must be one of {', '.join(RUNTIMES)}"
+    """Return what is wrong with a runtime's name, or None if it is known or left out."""
+    return None if name is None or name in runtime_names() else f"must be one of {', '.join(runtime_names())}"
 
 
-def runtime_for(spec: Spec, settings: Settings) -> Runtime:
-    """Return the spec's runtime, or else the chart's default. Raises Unplannable for an unknown name."""
+def is_auto(spec: Spec, settings: Settings) -> bool:
+    return (spec.runtime or settings.default_runtime) == auto.AUTO
+
+
+def possible_runtimes(spec: Spec, settings: Settings) -> Sequence[Runtime]:
+    """Return the runtime that the spec or the chart names, or all those that `auto` may choose."""
     if fault := name_fault(spec.runtime):
         raise Unplannable("InvalidSpec", f"spec.runtime: {fault}.")
-    return RUNTIMES[spec.runtime or settings.default_runtime]
+    return auto.CHOICES if is_auto(spec, settings) else [RUNTIMES[spec.runtime or settings.default_runtime]]
 
 
-def plan_service(spec: Spec, facts: ModelFacts, settings: Settings, supply: Supply) -> Sizing:
-    """Size a service on its runtime. If that can't serve the model, the refusal names one that can."""
+def check_spec(spec: Spec, settings: Settings, name: str = "") -> None:
+    """Raise Unplannable for a spec that no possible runtime takes. This needs no facts of the model."""
+    refusals = []
+    for runtime in possible_runtimes(spec, settings):
+        try:
+            return runtime.check(spec, name)
+        except Unplannable as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def plan_service(
+    spec: Spec,
+    facts: ModelFacts,
+    settings: Settings,
+    supply: Supply,
+    preferred: auto.Preference | None = None,
+) -> Sizing:
+    """Size a service on its runtime. Under `auto`, `preferred` is tried before the usual rule."""
+    if not is_auto(spec, settings):
+        return _plan_on(possible_runtimes(spec, settings)[0], spec, facts, supply)
+    if preferred:
+        with suppress(Unplannable):
+            return _plan_as_chosen(preferred, spec, facts, supply)
+    first = auto.preference(spec, facts)
     try:
-        return size_service(spec, facts, runtime_for(spec, settings).profile, supply)
+        return _plan_as_chosen(first, spec, facts, supply)
+    except Unplannable as refusal:
+        # vLLM runs on more cards than the bundled engine, and splits a model in more ways.
+        if first.runtime is bundled.RUNTIME and not spec.hardware.cpu:
+            cause = f"the bundled engine can't be planned here ({refusal.reason})"
+            with suppress(Unplannable):
+                return _plan_as_chosen(auto.after_failure(cause), spec, facts, supply)
+        raise
+
+
+def _plan_as_chosen(chosen: auto.Preference, spec: Spec, facts: ModelFacts, supply: Supply) -> Sizing:
+    sizing = _plan_on(chosen.runtime, spec, facts, supply)
+    reason = f"{auto.REASON_PREFIX} {chosen.runtime.name}, because {chosen.reason}."
+    return with_assumptions(sizing, [reason])
+
+
+def with_assumptions(sizing: Sizing, first: list[str]) -> Sizing:
+    return replace(
+        sizing, plan=sizing.plan.model_copy(update={"assumptions": first + sizing.plan.assumptions})
+    )
+
+
+def _plan_on(runtime: Runtime, spec: Spec, facts: ModelFacts, supply: Supply) -> Sizing:
+    """Size a service on one runtime. If that can't serve the model, the refusal names one that can."""
+    runtime.check(spec)
+    try:
+        return size_service(spec, facts, runtime.profile, supply)
     except Unplannable as refusal:
         if refusal.reason != "ModelUnsupported":
             raise

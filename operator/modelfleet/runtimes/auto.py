@@ -1,0 +1,45 @@
+"""The rule of `runtime: auto`: the bundled engine where it has earned that, or else vLLM or llama.cpp."""
+
+from typing import NamedTuple
+
+from modelfleet.api.spec import Spec
+from modelfleet.model.facts import ModelFacts
+from modelfleet.runtimes import bundled, llamacpp, vllm
+from modelfleet.runtimes.base import Runtime
+
+AUTO = "auto"
+CHOICES = (bundled.RUNTIME, vllm.RUNTIME, llamacpp.RUNTIME)
+REASON_PREFIX = "runtime: auto chose"
+
+# Add a family only once it has passed `make gpu-check` on a real card.
+_BUNDLED_ON_GPUS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+
+class Preference(NamedTuple):
+    """A runtime to try, and the end of the sentence that says why it was chosen."""
+
+    runtime: Runtime
+    reason: str
+
+
+def preference(spec: Spec, model: ModelFacts) -> Preference:
+    """Return the runtime that `auto` tries first. If the bundled engine can't be planned, vLLM follows."""
+    # A config alone doesn't say what the files are, but GGUF repositories say so in their names.
+    if (model.file_format or ("gguf" if "gguf" in spec.model.lower() else None)) == "gguf":
+        return Preference(llamacpp.RUNTIME, "the model is a GGUF file")
+    if "vllm" in (spec.engine.image or "").lower():
+        return Preference(vllm.RUNTIME, "engine.image names it")
+    if refusal := bundled.RUNTIME.profile.refusal(spec, model):
+        return Preference(vllm.RUNTIME, f"the bundled engine can't {refusal}")
+    if spec.hardware.cpu:
+        return Preference(bundled.RUNTIME, "it serves this model on the CPU")
+    if model.architecture not in _BUNDLED_ON_GPUS or model.task != "generate":
+        return Preference(vllm.RUNTIME, f"the bundled engine is not proven for {model.architecture} on GPUs")
+    if flag := bundled.unknown_flag(spec.engine.extra_args):
+        return Preference(vllm.RUNTIME, f"the bundled engine has no flag {flag}")
+    return Preference(bundled.RUNTIME, "this is a dense Llama, Mistral or Qwen chat model on one node")
+
+
+def after_failure(cause: str) -> Preference:
+    """Return the runtime to use when the bundled engine has failed for this reason."""
+    return Preference(vllm.RUNTIME, cause)
