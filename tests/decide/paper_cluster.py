@@ -86,8 +86,9 @@ class PaperCluster:
 
     def _write(self, write, stored):
         if write.kind == kinds.PODS:
-            return
-        if isinstance(write, Merge):
+            (meta,) = (pod["metadata"] for pod in self.pods if pod["metadata"]["name"] == write.name)
+            meta["annotations"] = meta.get("annotations", {}) | write.patch["metadata"]["annotations"]
+        elif isinstance(write, Merge):
             live = stored[write.name]
             marks = live["metadata"]["annotations"] | write.patch["metadata"]["annotations"]
             live["metadata"]["annotations"] = {key: mark for key, mark in marks.items() if mark}

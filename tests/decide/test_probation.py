@@ -58,7 +58,7 @@ def count_requests(cluster, attempts, failures):
 @pytest.mark.parametrize("gpus", [2, 8])
 def test_a_revision_that_crashes_after_it_was_ready_is_undone_and_is_never_the_way_back(gpus):
     cluster = rolled_out(gpus=gpus)
-    assert "on probation until" in cluster.condition("Ready")["message"]
+    assert "on probation since" in cluster.condition("Ready")["message"]
     fail(cluster, 2048, restarted(3))
     cluster.run(6)
     assert (cluster.status["state"], cluster.ready()) == ("RolledBack", {1: 2})
@@ -166,3 +166,66 @@ def test_a_proven_revision_is_kept_through_many_quick_ones():
             fail(cluster, serving, restarted(3), 1)
             cluster.run(4)
     assert cluster.ready() == {1: 1}
+
+
+def test_a_model_that_reloads_too_slowly_to_crash_three_times_stays_on_probation():
+    cluster = rolled_out(replicas=1)
+    fail(cluster, 2048, restarted(2))
+    cluster.run(12)
+    (pod,) = cluster.pods
+    cluster.start = lambda pod: READY
+    ready = [{"type": "Ready", "status": "True", "lastTransitionTime": cluster.stamp()}]
+    pod["status"] = restarted(2) | {"conditions": ready}
+    cluster.objects[kinds.DEPLOYMENTS][pod["metadata"]["labels"]["modelfleet.dev/revision"]]["status"] |= {
+        "readyReplicas": 1
+    }
+    cluster.run(1)
+    fail(cluster, 2048, restarted(3))
+    cluster.run(4)
+    assert cluster.ready() == {1: 1}
+
+
+@pytest.mark.parametrize(("later_restarts", "is_undone"), [(7, False), (9, True)])
+def test_a_crash_does_not_take_the_blame_for_the_nodes_earlier_restarts(later_restarts, is_undone):
+    cluster = rolled_out(replicas=1)
+    fail(cluster, 2048, restarted(5, exitCode=128, reason="StartError", message=NO_DRIVER))
+    cluster.run(1)
+    fail(cluster, 2048, restarted(later_restarts))
+    cluster.run(2)
+    assert (cluster.status["state"] == "RolledBack") == is_undone
+
+
+def test_an_edit_during_an_undo_leaves_the_undone_pods_serving_until_they_are_replaced():
+    cluster = rolled_out(replicas=4, gpus=16)
+    count_requests(cluster, 20, 5)
+    cluster.start = lambda pod: {}
+    cluster.run(2)
+    assert "serve until" in cluster.condition("Stalled")["message"]
+    assert cluster.run(4, **edit(1024)) == 4
+    cluster.start = lambda pod: READY
+    assert cluster.run(15) == 4
+    assert cluster.ready() == {3: 4}
+
+
+def test_an_undo_halfway_through_a_rollout_on_a_full_node_does_not_wait_for_room():
+    cluster = PaperCluster({"L40S": 4}, replicas=4)
+    while cluster.run(1, **edit(2048)) and cluster.ready().get(2) != 2:
+        pass
+    count_requests(cluster, 20, 20)
+    cluster.run(8)
+    assert cluster.ready() == {1: 4}
+
+
+def test_an_undone_revision_keeps_its_pods_while_the_way_back_has_no_room():
+    cluster = PaperCluster({"L4": 2, "H100": 2}, replicas=2, hardware={"gpus": ["L4"]})
+    cluster.run(7, hardware={"gpus": ["H100"]})
+    cluster.taken["L4"] = 2
+    count_requests(cluster, 20, 5)
+    cluster.run(2)
+    for pod in [pod for pod in cluster.pods if pod["status"] is READY]:
+        cluster.start, pod["status"] = lambda pod: {}, {}
+        cluster.run(2)
+        cluster.start = lambda pod: READY
+        cluster.run(1)
+    assert cluster.ready() == {1: 0, 2: 2}
+    assert "No node takes" in cluster.condition("Stalled")["message"]

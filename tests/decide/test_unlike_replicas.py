@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
+from modelfleet.decide import review
 from modelfleet.decide.load_watch import Readings
-from modelfleet.scaling.load import PodLoad, Sample
+from modelfleet.rollout.gate import Verdict
+from modelfleet.scaling.load import PodLoad, RequestCounts, Sample
 from tests.decide.paper_cluster import PaperCluster
 
 BOUNDS = {"minReplicas": 1, "maxReplicas": 16}
@@ -91,3 +95,28 @@ def test_status_gives_each_revision_its_own_limits_and_names_the_model_that_answ
     assert (new["gpu"], new["model"], new["readyReplicas"]) == ("L4", "test/other", 0)
     assert new["maxNumSeqs"] < 64
     assert "still test/llama" in cluster.condition("Ready")["message"]
+
+
+def test_small_replicas_still_follow_the_load_while_the_large_card_is_missing():
+    cluster = scaled_to(8, "L4")
+    cluster.taken["H100"] = 8
+    cluster.run(1, rollout={"strategy": "SurgeOnly"}, **on("H100"))
+    under_load(cluster, PodLoad(waiting=20, running=21, kv_utilization=1), rounds=5)
+    assert cluster.wanted()[1] in (15, 16)
+
+
+def test_a_failed_revision_that_looks_idle_is_replaced_by_its_whole_capacity():
+    cluster = scaled_to(8, "L4")
+    cluster.run(4, **on("H100"))
+    under_load(cluster, PodLoad(0, 0, 0))
+    cluster.readings = replace(cluster.readings, requests={cluster.watch.revision: RequestCounts(20, 20)})
+    cluster.run(1)
+    assert cluster.wanted()[1] >= 8
+
+
+def test_the_replica_that_was_scored_is_not_counted_on_top_of_the_old_ones(monkeypatch):
+    cluster = scaled_to(8, "L4")
+    cluster.run(4, qualityGate={"configMapRef": {"name": "evals"}}, **on("H100"))
+    monkeypatch.setattr(review, "follow_trial", lambda *_: Verdict(passed=True, message=""))
+    cluster.run(3)
+    assert cluster.ready() == {2: 1}

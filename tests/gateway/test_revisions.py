@@ -154,15 +154,15 @@ async def cut_in_mid_stream(request, body):
 
 @on_the_gateway
 async def test_only_the_revisions_own_failures_count(service):
-    # Where the gateway sends the request again, the second attempt succeeds.
+    # Where the gateway sends the request again, the second attempt succeeds. A request counts once.
     cases = {
         "answers": (streaming(TOKEN), (1, 0)),
         "status500": (failing_with(500), (1, 1)),
         "event": (streaming(TOKEN, {"error": {"type": "server_error", "code": None}}), (1, 1)),
         "responses": (streaming({"type": "response.failed"}), (1, 1)),
         "cut": (cut_in_mid_stream, (1, 1)),
-        "reset": (breaking_off, (2, 1)),
-        "empty": (streaming(), (2, 1)),
+        "reset": (breaking_off, (1, 1)),
+        "empty": (streaming(), (1, 1)),
         "status400": (failing_with(400), (0, 0)),
         "status501": (failing_with(501), (0, 0)),
         "status429": (failing_with(429), (1, 0)),

@@ -53,7 +53,7 @@ class Writer:
                 has_changed |= await self._write(owner, write)
             except (_NameTaken, ApiError, *UNREACHABLE) as error:
                 if write.kind == kinds.PODS:
-                    continue  # A deletion cost is only a hint, and its pod may be gone.
+                    continue  # A pod's annotation is only a hint, and its pod may be gone.
                 if isinstance(error, ApiError) and error.status in (404, 409):
                     raise
                 failures.append(_problem_of(write, error))

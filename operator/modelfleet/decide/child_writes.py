@@ -6,6 +6,7 @@ from modelfleet.api import kinds, names
 from modelfleet.api.base import Json
 from modelfleet.api.identity import API_VERSION, KIND, Owner
 from modelfleet.api.settings import Settings
+from modelfleet.decide.pod_problems import EXCUSED_ANNOTATION, excused_restarts
 from modelfleet.decide.revision_problems import lost_replicas
 from modelfleet.decide.serving import HANDOVER_SECONDS, Serving
 from modelfleet.decide.snapshot import Children, Workloads, true_condition
@@ -45,6 +46,7 @@ def serving_writes(
     return [
         *(write for revision in revisions for write in _record(owner, revision, children)),
         *_service_writes(owner, serving, children, workloads),
+        *_excuses(revisions, workloads),
         *_deletion_costs(replicas, workloads, pod_requests),
         *_deployment_writes(owner, serving, workloads),
         *applied(kinds.BUDGETS, budget, children.budgets.get(budget["metadata"]["name"])),
@@ -84,6 +86,20 @@ def _service_writes(owner: Owner, serving: Serving, children: Children, workload
     return applied(kinds.SERVICES, manifests.service(owner, only), children.service, blocks=on_trial[0])
 
 
+def _excuses(revisions: list[StoredRevision], workloads: Workloads) -> list[Write]:
+    """Record the restarts that a node caused, on the pods of revisions that could still be undone."""
+    unproven = (r.name for r in revisions if r.probation_since or not r.was_ready)
+    pods = (pod for name in unproven for pod in workloads.pods_of(name))
+    return [write for pod in pods for write in _annotate(pod, EXCUSED_ANNOTATION, excused_restarts(pod))]
+
+
+def _annotate(pod: Json, key: str, count: int) -> list[Write]:
+    meta = pod["metadata"]
+    if meta.get("annotations", {}).get(key, "0") == str(count):
+        return []
+    return [Merge(kinds.PODS, meta["name"], {"metadata": {"annotations": {key: str(count)}}})]
+
+
 def _deletion_costs(
     replicas: dict[str, int], workloads: Workloads, pod_requests: Mapping[str, float | None]
 ) -> list[Write]:
@@ -92,16 +108,12 @@ def _deletion_costs(
     for name, count in replicas.items():
         if not 0 < count < workloads.wanted_replicas(name):
             continue
-        for meta in (pod["metadata"] for pod in workloads.pods_of(name)):
-            if meta["name"] not in pod_requests:
-                continue
-            requests = pod_requests[meta["name"]]
-            # A silent pod may be the busiest of all.
-            cost = str(_UNKNOWN_COST if requests is None else min(round(requests), _UNKNOWN_COST))
-            if meta.get("annotations", {}).get(_COST_ANNOTATION, "0") != cost:
-                writes.append(
-                    Merge(kinds.PODS, meta["name"], {"metadata": {"annotations": {_COST_ANNOTATION: cost}}})
-                )
+        for pod in workloads.pods_of(name):
+            if pod["metadata"]["name"] in pod_requests:
+                requests = pod_requests[pod["metadata"]["name"]]
+                # A silent pod may be the busiest of all.
+                cost = _UNKNOWN_COST if requests is None else min(round(requests), _UNKNOWN_COST)
+                writes += _annotate(pod, _COST_ANNOTATION, cost)
     return writes
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from modelfleet.api.base import Json
+from modelfleet.api.identity import GROUP
 from modelfleet.decide.snapshot import Workloads, condition_of, true_condition
 from modelfleet.decide.wording import log_tail, scheduler_cause, sentence
 from modelfleet.manifests.model_access import DOWNLOAD_CONTAINER
@@ -13,6 +14,9 @@ from modelfleet_engine.spec.errors import SELF_CHECK_EXIT_CODE
 PATIENCE_SECONDS = 600
 """Time enough for a node autoscaler to bring a GPU node, or for a registry to come back."""
 NODE_NOT_READY = "NodeNotReady"
+
+EXCUSED_ANNOTATION = f"{GROUP}/restarts-by-node"
+"""How many of an engine's restarts its node caused. A pod's status keeps only the cause of the last."""
 
 _CREATION_SECONDS = 1800  # An engine's image may be 20 GB.
 _ATTACH_SECONDS = 90
@@ -62,8 +66,12 @@ def pod_problem(workloads: Workloads, pod: Json) -> Problem | None:
         )
     containers = (status.get("initContainerStatuses") or []) + (status.get("containerStatuses") or [])
     for container in containers:
-        if problem := _container_problem(name, container, readiness, overdue):
+        if problem := _container_problem(name, container, readiness, overdue, excused_restarts(pod)):
             return problem
+    if excused_restarts(pod) and (
+        started := engine_status(pod).get("state", {}).get("running", {}).get("startedAt")
+    ):
+        unready_seconds = min(unready_seconds, workloads.seconds_since(started))
     return (
         _download(pod, containers, unready_seconds)
         or _claim_held_elsewhere(workloads, pod, unready_seconds)
@@ -81,6 +89,15 @@ def engine_status(pod: Json) -> Json:
     """Return the status of a pod's engine container, or an empty dict if it has none yet."""
     statuses = pod.get("status", {}).get("containerStatuses") or []
     return next((c for c in statuses if c["name"] == pod["spec"]["containers"][0]["name"]), {})
+
+
+def excused_restarts(pod: Json) -> int:
+    """Count an engine's restarts up to the last that its node caused, with the one that is still to come."""
+    engine = engine_status(pod)
+    if is_nodes_fault(last_ending(engine)):
+        return int(engine.get("restartCount", 0)) + ("running" not in engine.get("state", {}))
+    recorded = pod["metadata"].get("annotations", {}).get(EXCUSED_ANNOTATION, "")
+    return int(recorded) if recorded.isdecimal() else 0
 
 
 def cannot_pull_engine(pod: Json) -> bool:
@@ -101,7 +118,9 @@ def is_nodes_fault(ended: Json) -> bool:
     return never_ran and bool(_NO_DRIVER.search(ended.get("message", "")))
 
 
-def _container_problem(pod: str, container: Json, readiness: Json, overdue: bool) -> Problem | None:
+def _container_problem(
+    pod: str, container: Json, readiness: Json, overdue: bool, excused: int
+) -> Problem | None:
     waiting, ended = container.get("state", {}).get("waiting", {}), last_ending(container)
     if reason := _WAITING_REASONS.get(waiting.get("reason", "")):
         cause = sentence(waiting.get("message") or waiting["reason"])
@@ -121,7 +140,7 @@ def _container_problem(pod: str, container: Json, readiness: Json, overdue: bool
             return None
         cause = f"Its node has no GPU driver yet: {sentence(tail)}" if _NO_DRIVER.search(tail) else ""
         return Problem(NODE_NOT_READY, f"Pod {pod} is restarting. {cause or 'Its node rebooted.'}", overdue)
-    is_fatal = restarts >= MOST_RESTARTS
+    is_fatal = restarts - excused >= MOST_RESTARTS
     if ended.get("reason") == "OOMKilled":
         fix = "raise hardware.cpu.memory, or the memory under pod.resources"
         return Problem("OutOfMemory", f"Pod {pod} was killed for lack of memory; {fix}.", is_fatal=is_fatal)

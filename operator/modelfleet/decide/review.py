@@ -14,6 +14,8 @@ from modelfleet.rollout.probation import MOST_RESTARTS, PROBATION_SECONDS, fails
 from modelfleet.rollout.revision import StoredRevision
 from modelfleet.scaling.load import RequestCounts
 
+_EXTENDED_RECHECK_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class Review:
@@ -67,11 +69,11 @@ def review_revisions(
 
 
 def probation_seconds_left(revision: StoredRevision, workloads: Workloads) -> float | None:
-    """Return the time until a revision's probation ends, or None if there is none to wait for."""
+    """Return the time until a revision's probation may end, or None if it is not running one."""
     if not revision.probation_since or revision.name not in workloads.deployments:
         return None
     seconds = PROBATION_SECONDS - workloads.seconds_since(revision.probation_since)
-    return seconds if seconds > 0 else None
+    return seconds if seconds > 0 else _EXTENDED_RECHECK_SECONDS
 
 
 def _follow_probation(
@@ -93,6 +95,9 @@ def _follow_probation(
 
     if failure := _probation_failure(revision, workloads, requests):
         return replace(revision, probation_since=None, undone=f"It failed its probation. {failure}")
+    if own_restarts(workloads, name):
+        # A large model reloads too slowly to crash three times in ten minutes, so a pod must last that long.
+        since = max(since, _first_ready_at(workloads, name))
     is_over = workloads.seconds_since(since) >= PROBATION_SECONDS
     is_well = is_ready or not workloads.wanted_replicas(name)
     return replace(revision, probation_since=None) if is_over and is_well else revision

@@ -1,6 +1,5 @@
 """Explains what is wrong with one revision's pods as a whole, and how much of it is the revision's fault."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from modelfleet.api.base import Json
@@ -9,7 +8,7 @@ from modelfleet.decide.pod_problems import (
     PATIENCE_SECONDS,
     Problem,
     engine_status,
-    is_nodes_fault,
+    excused_restarts,
     last_ending,
     pod_problem,
 )
@@ -63,22 +62,19 @@ def failing_replicas(workloads: Workloads, revisions: list[str]) -> Problem | No
 def own_restarts(workloads: Workloads, revision: str) -> int:
     """Count the restarts of a revision's engines, without those that a node caused.
 
-    A pod that was evicted for exceeding its own limits counts as one. Engines that were stopped from
-    outside count once for each node, since one shutdown stops all of a node's pods.
+    A pod that was evicted for exceeding its own limits counts as one. Of the engines that were stopped from
+    outside, only the one with most restarts counts, since a shutdown or an upgrade of nodes stops them all.
     """
     crashes = sum("exceed" in pod["status"].get("message", "") for pod in _evicted(workloads, revision))
-    stops: dict[str, int] = defaultdict(int)
+    stops = 0
     for pod in workloads.pods_of(revision):
         engine = engine_status(pod)
-        ended, restarts = last_ending(engine), engine.get("restartCount", 0)
-        if is_nodes_fault(ended):
-            continue
+        ended, restarts = last_ending(engine), max(0, engine.get("restartCount", 0) - excused_restarts(pod))
         if ended.get("exitCode") in _STOPPED_EXIT_CODES and ended.get("reason") != "OOMKilled":
-            node = pod["spec"].get("nodeName") or pod["metadata"]["name"]
-            stops[node] = max(stops[node], restarts)
+            stops = max(stops, restarts)
         else:
             crashes += restarts
-    return crashes + sum(stops.values())
+    return crashes + stops
 
 
 def _awaits_old_pods(workloads: Workloads, revision: str) -> bool:

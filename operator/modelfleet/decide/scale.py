@@ -43,12 +43,18 @@ def scale_service(
 
     last = _last_decision(before)
     if last and last.replicas and counted_in and counted_in != active:
-        served = [r.name for r in revisions if r.was_ready and workloads.wanted_replicas(r.name)]
-        running = [(workloads.wanted_replicas(name), sizes[name]) for name in served]
-        if any(sizes.get(name, 1) != 1 for name in (counted_in, *served)):
-            # A count that no load has changed yet only came from the old plan.
-            is_unknown = not readings.history.knows_load and last.reason != ScaleReason.PLANNED
-            last = resized(running, sizing.plan.replicas, is_unknown) if running else None
+        counts = {r.name: workloads.wanted_replicas(r.name) for r in revisions if r.was_ready}
+        if any(sizes.get(name, 1) != 1 for name in (counted_in, *counts)):
+            # A count that no load has changed only came from the old plan. A failing revision may look idle.
+            has_failed = any(r.name == counted_in and r.undone for r in revisions)
+            is_unknown = has_failed or not (readings.history.knows_load or last.reason == ScaleReason.PLANNED)
+            if counted_in in counts:
+                counts[counted_in] = last.replicas
+            # Revisions overlap during a rollout, so the largest of them counts, and not their sum.
+            options = [
+                resized(n, sizes[name], sizing.plan.replicas, is_unknown) for name, n in counts.items() if n
+            ]
+            last = max(options, key=lambda option: option.replicas, default=None)
     return Scale(sizing, choose_replicas(spec, sizing, last, readings.history_for(active)), capacities, sizes)
 
 

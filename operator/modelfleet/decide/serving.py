@@ -13,6 +13,8 @@ from modelfleet.manifests.children import IN_PLACE_ANNOTATION, chart_image
 from modelfleet.rollout.revision import StoredRevision
 from modelfleet.rollout.step import RevisionPods, Step, next_step, trial_step, undo_step
 from modelfleet.rollout.turns import Update
+from modelfleet.scaling.demand import LOAD_REASONS
+from modelfleet.scaling.replicas import most_replicas
 
 HANDOVER_SECONDS = 30
 """The longest that a new revision waits for superseded revisions' pods to begin stopping."""
@@ -40,10 +42,9 @@ def step_rollout(spec: Spec, review: Review, scale: Scale, workloads: Workloads)
     older = [pods(revision) for revision in others if revision.is_good]
     undone = [pods(revision) for revision in others if revision.was_ready and revision.undone]
     may_stop_first = spec.rollout.strategy == "Auto" and (not spec.quality_gate or wanted.ready > 0)
-    if undone and not older:
-        step = undo_step(desired, wanted, undone)
-    else:
-        step = next_step(desired, wanted, older, may_stop_first)
+    step = next_step(desired, wanted, older, may_stop_first, _most_old(spec, scale, others))
+    if undone:
+        step = undo_step(step, desired, [wanted, *older], undone)
     # A trial waits for an earlier rollout to end, since the Service can be held to only one revision.
     if review.trial and not step.is_rolling and spec.replicas != 0:
         step = trial_step(desired, pods(newest), wanted, may_stop_first)
@@ -63,6 +64,13 @@ def engine_update(serving: Serving, settings: Settings) -> Update | None:
         return Update.DUE if is_settled or newest.data.is_engine_update else None
     is_under_way = newest.data.is_engine_update and not is_settled
     return Update.UNDER_WAY if is_under_way and (newest.undone or not _is_parked(serving)) else None
+
+
+def _most_old(spec: Spec, scale: Scale, others: list[StoredRevision]) -> int:
+    """Return how far old revisions may grow. Only load makes them, and not a count that was rounded up."""
+    if scale.decision.reason not in LOAD_REASONS:
+        return 0
+    return max((most_replicas(spec, revision.data.plan) for revision in others), default=0)
 
 
 def _is_parked(serving: Serving) -> bool:

@@ -1,7 +1,6 @@
 """Builds a service's status from what was decided."""
 
 from collections.abc import Mapping
-from datetime import datetime, timedelta
 
 from modelfleet.api import names
 from modelfleet.api.identity import REFRESH_ANNOTATION
@@ -12,10 +11,9 @@ from modelfleet.decide.load_watch import Readings
 from modelfleet.decide.pod_problems import Problem
 from modelfleet.decide.revision_problems import failing_replicas
 from modelfleet.decide.serving import Serving
-from modelfleet.decide.snapshot import DesiredState, Workloads, timestamp
+from modelfleet.decide.snapshot import DesiredState, Workloads
 from modelfleet.decide.wording import ready_count, sentence, shortened
 from modelfleet.manifests.children import chart_image, service_url
-from modelfleet.rollout.probation import PROBATION_SECONDS
 from modelfleet.rollout.revision import Revision, StoredRevision
 from modelfleet.scaling.demand import ScaleReason
 from modelfleet.sizing.planner import capacity_warning
@@ -112,7 +110,12 @@ def _progress(serving: Serving, workloads: Workloads, failing: Problem | None) -
     review, problem, step = serving.review, serving.problem, serving.step
     if undone := review.revisions[0].undone:
         retry = f"Change the spec, or set the annotation {REFRESH_ANNOTATION} to a new value to try again."
-        return Problem("RolledBack", f"The new revision was undone. {undone}\n{retry}")
+        message = f"The new revision was undone. {undone}\n"
+        if workloads.ready_replicas(review.revisions[0].name) and review.revisions[0].name in step.replicas:
+            message += "Its ready replicas serve until the earlier revision has replaced them. "
+        if problem:
+            message += f"The earlier revision is not fully back. {sentence(problem.message)} "
+        return Problem("RolledBack", message + retry)
     if review.trial:
         return review.trial.problem
     ready, desired = workloads.ready_replicas(review.active.name), serving.scale.decision.replicas
@@ -141,8 +144,7 @@ def _readiness(ready: int, serving: Serving, problem: Problem | None, note: str)
         return Finding(False, problem.reason, problem.message)
     message = ready_count(ready, scale.replicas) + note
     if since := serving.review.active.probation_since:
-        until = timestamp(datetime.fromisoformat(since) + timedelta(seconds=PROBATION_SECONDS))
-        message += f" The revision is on probation until {until}."
+        message += f" The revision has been on probation since {since}."
     return Finding(
         True, "Ready", f"{message} {sentence(serving.problem.message)}" if serving.problem else message
     )

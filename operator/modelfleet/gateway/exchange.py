@@ -58,6 +58,7 @@ class Exchange:
     async def run(self) -> None:
         """Send `response` to the client, or raise a Refusal with nothing sent."""
         record = self._record
+        failed_revisions: set[str | None] = set()
         while True:
             replica = await self._wait_for_room()
             self._attempt_outcome = AttemptOutcome.UNCOUNTED
@@ -76,7 +77,11 @@ class Exchange:
                 record.retries += 1
                 record.replica = None
             finally:
-                self._upstream.count_attempt(self._pool, replica, self._attempt_outcome)
+                # A request counts once for each revision, so its retries don't pass for more requests.
+                if replica.revision not in failed_revisions:
+                    self._upstream.count_attempt(self._pool, replica, self._attempt_outcome)
+                if self._attempt_outcome is AttemptOutcome.FAILED:
+                    failed_revisions.add(replica.revision)
                 self._pool.release(self._ticket)
 
     async def _wait_for_room(self) -> Replica:

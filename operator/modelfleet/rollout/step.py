@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modelfleet.sizing.shape import PodShape
 
@@ -40,11 +40,12 @@ class Step:
 
 
 def next_step(
-    desired: int, wanted: RevisionPods, older: Sequence[RevisionPods], may_stop_first: bool
+    desired: int, wanted: RevisionPods, older: Sequence[RevisionPods], may_stop_first: bool, most_old: int = 0
 ) -> Step:
     """Take a rollout one step towards `desired` replicas of the wanted revision.
 
-    An old replica stops only when a new one is ready, unless the new one needs its room.
+    An old replica stops only when a new one is ready, unless the new one needs its room. While the
+    new ones are missing, smaller old ones may grow to `most_old` in their place.
     """
     if not older:
         return Step({wanted.name: desired})
@@ -54,7 +55,7 @@ def next_step(
     if in_place_of is None and may_stop_first and _needs_room_of(rivals, wanted):
         in_place_of = _held(wanted, *rivals)
 
-    kept = _old_replicas_for(desired - wanted.ready, wanted, older)
+    kept = _old_replicas_for(desired - wanted.ready, wanted, older, most_old)
     if in_place_of is not None:
         left = max(0, in_place_of - (wanted.ready + 1) * _gpus(wanted)) // max(map(_gpus, rivals))
         kept = min(kept, left + sum(pods.ready for pods in older if pods not in rivals))
@@ -66,11 +67,24 @@ def next_step(
     return Step({wanted.name: replicas} | _shared(max(kept, 0), older), in_place_of)
 
 
-def undo_step(desired: int, wanted: RevisionPods, undone: Sequence[RevisionPods]) -> Step:
-    """Start all of a good revision's replicas. An undone revision keeps only ready pods, until replaced."""
-    step = next_step(desired, wanted, undone, may_stop_first=True)
-    kept = {pods.name: min(step.replicas.get(pods.name, 0), pods.replicas, pods.ready) for pods in undone}
-    return Step({wanted.name: desired} | {name: n for name, n in kept.items() if n}, step.in_place_of)
+def undo_step(step: Step, desired: int, good: Sequence[RevisionPods], undone: Sequence[RevisionPods]) -> Step:
+    """Add undone revisions to the good ones' step. Their pods serve until they are replaced or in the way.
+
+    `good` has the wanted revision first.
+    """
+    wanted, *older = good
+    # Unlike a rollout, an undo doesn't wait for room to come free.
+    together = next_step(desired, replace(wanted, is_overdue=True), [*older, *undone], may_stop_first=True)
+    left = sum(together.replicas.get(pods.name, 0) - pods.ready for pods in older)
+    left += sum(together.replicas.get(pods.name, 0) for pods in undone)
+    kept = {}
+    for pods in undone:
+        # A pod that is not ready is worth keeping only if nothing can take its place.
+        is_irreplaceable = wanted.lacks_room and _card(pods) != _card(wanted)
+        if (count := min(left, pods.replicas, pods.replicas if is_irreplaceable else pods.ready)) > 0:
+            kept[pods.name] = count
+            left -= count
+    return Step(step.replicas | kept, step.in_place_of or together.in_place_of)
 
 
 def trial_step(desired: int, candidate: RevisionPods, baseline: RevisionPods, may_stop_first: bool) -> Step:
@@ -100,7 +114,9 @@ def _needs_room_of(rivals: Sequence[RevisionPods], wanted: RevisionPods) -> bool
     return wanted.scheduled == 0 or ((is_larger or wanted.is_overdue) and wanted.scheduled == wanted.ready)
 
 
-def _old_replicas_for(missing: int, wanted: RevisionPods, older: Sequence[RevisionPods]) -> int:
+def _old_replicas_for(
+    missing: int, wanted: RevisionPods, older: Sequence[RevisionPods], most_old: int
+) -> int:
     """Return the old replicas that stand in for the new ones that are not ready.
 
     A missing replica keeps one old one, or several if it is larger in capacity or in GPUs. The old
@@ -111,7 +127,7 @@ def _old_replicas_for(missing: int, wanted: RevisionPods, older: Sequence[Revisi
     size = wanted.size / min(pods.size for pods in older)
     each_keeps = max(1, size, _gpus(wanted) / min(map(_gpus, older)))
     kept = min(math.ceil(missing * each_keeps), sum(pods.replicas for pods in older))
-    return max(kept, math.floor((missing - 1) * min(size, 1)) + 1)
+    return max(kept, math.floor((missing - 1) * min(size, 1)) + 1, min(most_old, math.floor(missing * size)))
 
 
 def _shared(total: int, revisions: Sequence[RevisionPods]) -> dict[str, int]:

@@ -9,7 +9,7 @@ from modelfleet.api.identity import ServiceKey
 class Update(Enum):
     DUE = auto()
     UNDER_WAY = auto()
-    """The update is rolling out or was undone. It holds up the rest, so a bad image stops at one service."""
+    """The update is rolling out or was undone. It holds up the rest, so that a bad image goes no further."""
 
 
 class Turns:

@@ -42,6 +42,10 @@ class ScaleReason(StrEnum):
     KNOWN = "LoadKnown"
 
 
+LOAD_REASONS = (ScaleReason.QUEUE, ScaleReason.KV, ScaleReason.TOKENS, ScaleReason.RUNNING)
+"""The reasons for which load adds replicas."""
+
+
 @dataclass(frozen=True)
 class ScaleDecision:
     replicas: int

@@ -1,7 +1,6 @@
 """The replica count of a service: fixed, planned or following its load, within its bounds."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from modelfleet.api.plan import Plan
@@ -53,19 +52,15 @@ def choose_replicas(
     return _follow_load(last, history, fewest, most, spec.autoscaling)
 
 
-def resized(running: Sequence[tuple[int, float]], planned: int, is_load_unknown: bool) -> ScaleDecision:
-    """Choose the first count of a revision whose replicas are unlike those that run.
+def resized(replicas: int, size: float, planned: int, is_load_unknown: bool) -> ScaleDecision:
+    """Convert a count of replicas, each `size` times as large as the active revision's, to a count of those.
 
-    `running` gives each running revision's replicas, and the size of one in new replicas. Unless the load
-    is unknown, a large replica is not assumed to be full: the next round adds what the load needs.
+    Unless the load is unknown, a large replica is not assumed to be full: the next round adds what it needs.
     """
-    same_capacity = sum(replicas * size for replicas, size in running)
-    one_for_one = sum(replicas * min(size, 1) for replicas, size in running)
-    needed = same_capacity if is_load_unknown else max(one_for_one, min(same_capacity, planned))
-    message = (
-        f"the capacity of the running replicas ({sum(replicas for replicas, _ in running)}) "
-        f"equals {same_capacity:.1f} of the new revision's"
-    )
+    needed = replicas * size
+    if not is_load_unknown:
+        needed = min(needed, max(replicas, planned))
+    message = f"one replica of this revision has {1 / size:.2g} times the capacity of one that it replaces"
     return ScaleDecision(max(1, math.ceil(needed - _NEGLIGIBLE_REPLICAS)), ScaleReason.RESIZED, message)
 
 
