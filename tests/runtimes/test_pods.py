@@ -3,7 +3,7 @@ import json
 import pytest
 
 from modelfleet.model.config import facts_from_config
-from modelfleet.runtimes.base import CONFIG_FILE, DRAIN_SECONDS
+from modelfleet.runtimes.base import CONFIG_FOLDER, DRAIN_SECONDS
 from modelfleet.runtimes.registry import RUNTIMES
 from tests.runtimes.rendering import COMMIT, ON_GPUS, Rendered
 from tests.sizing.cases import LLAMA_8B, LLAMA_70B
@@ -103,8 +103,8 @@ def test_the_download_gets_the_charts_mirror_proxy_and_authority():
 
 def test_tensorrt_llm_finds_its_config_file():
     pod = Rendered("tensorrt-llm", engine={"prefixCaching": False})
-    assert pod.value("--config") == CONFIG_FILE
-    (item,) = pod.volume_at(CONFIG_FILE)[1]["downwardAPI"]["items"]
+    assert pod.value("--config") == f"{CONFIG_FOLDER}/config.yaml"
+    (item,) = pod.volume_at(f"{CONFIG_FOLDER}/config.yaml")[1]["downwardAPI"]["items"]
     config = json.loads(pod.template["metadata"]["annotations"][item["fieldRef"]["fieldPath"].split("'")[1]])
     assert (config["enable_iter_perf_stats"], config["kv_cache_config"]) == (
         True,

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
-from modelfleet.agents.inspection.gguf_header import choose_shards
+from modelfleet.agents.inspection.gguf_choice import choose_shards
 from modelfleet.agents.inspection.hub import HubRepository
-from modelfleet.agents.inspection.model import checkpoint_files
+from modelfleet.agents.inspection.weights import checkpoint_files, is_only_mistral
 from modelfleet.agents.store import Corrupt, Store
 from modelfleet.api.units import format_bytes
 from modelfleet.model.report import InspectionError
@@ -18,14 +18,24 @@ _RETRY_PAUSES_SECONDS = (1.0, 4.0, 15.0, 30.0)
 _PROGRESS_SECONDS = 10
 
 
-def download(repo: str, revision: str, gguf: str | None, store: Store) -> None:
+def download(
+    repo: str,
+    revision: str,
+    gguf: str | None,
+    store: Store,
+    projector: str | None = None,
+    mistral: bool = False,
+) -> None:
     """Download the files that the store lacks, and mark it complete.
 
     `gguf` selects one GGUF model by its file's name or its quantisation. A quantisation also gets a link
-    named `QUANT.gguf`.
+    named `QUANT.gguf`. `projector` is a file to take with it. `mistral` selects Mistral's own format.
     """
     hub = HubRepository(repo, revision)
-    files = choose_shards(hub, gguf) if gguf else checkpoint_files(hub)
+    files = choose_shards(hub, gguf) if gguf else checkpoint_files(hub, mistral or is_only_mistral(hub))
+    if projector and projector not in hub.sizes:
+        raise InspectionError("ModelNotFound", f"{repo} has no file {projector}.")
+    files += [projector] if projector else []
     if unsafe := next((file for file in files if re.search(r"^/|(^|/)\.\.(/|$)", file)), None):
         raise InspectionError("ModelUnreadable", f"The hub lists {unsafe[:100]!r}, which is outside {repo}.")
     missing = [file for file in files if not store.has(file, hub.sizes[file])]

@@ -16,12 +16,14 @@ def fetch(
     revision: Annotated[str, typer.Option(help="The commit to download.")],
     into: Annotated[Path, typer.Option(help="Download into this folder.")],
     gguf: Annotated[str | None, typer.Option(help="Download only this GGUF file or quantisation.")] = None,
+    projector: Annotated[str | None, typer.Option(help="Also download this GGUF projector.")] = None,
+    mistral: Annotated[bool, typer.Option(help="Download the copy in Mistral's own format.")] = False,
     shared: Annotated[bool, typer.Option(help="Treat the folder as a cache that outlives this pod.")] = False,
 ) -> None:
     """Download a model's files, unless the folder has them all."""
     from modelfleet.agents.store import Corrupt, Store
 
-    store = Store(into, gguf or "", outlives_pod=shared)
+    store = Store(into, " ".join(filter(None, [gguf, projector, "mistral" * mistral])), outlives_pod=shared)
     if store.is_complete():
         print(f"{repo} is already in {into}")
         return
@@ -34,7 +36,7 @@ def fetch(
     try:
         with store.locked(lambda: print(f"Waiting for another pod's download of {repo}", flush=True)):
             if not store.is_complete():
-                download(repo, revision, gguf, store)
+                download(repo, revision, gguf, store, projector, mistral)
     except InspectionError as error:
         sys.exit(error.message)
     except Corrupt as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelfleet.api.spec import Spec
 from modelfleet.cli.documents import decode_text
-from modelfleet.model.config import facts_from_config
+from modelfleet.model.checkpoint import checkpoint_facts
 from modelfleet.model.facts import ModelFacts, UnsupportedModel
 from modelfleet.model.report import InspectionError
 
@@ -23,7 +23,7 @@ def read_facts(spec: Spec, model_config: Path | None, draft_config: Path | None 
 
 def _read(model: str, revision: str | None, local: Path | None, option: str) -> ModelFacts:
     if local and not (local.is_dir() or local.suffix == ".gguf"):
-        return _read_config(local)
+        return _read_config(local, model)
     if local is None and model.startswith("pvc://"):
         sys.exit(f"modelfleet: only a pod can read {model}. Pass its config.json with {option}.")
 
@@ -38,7 +38,7 @@ def _read(model: str, revision: str | None, local: Path | None, option: str) -> 
         sys.exit(f"modelfleet: {error.message}{instead}")
 
 
-def _read_config(path: Path) -> ModelFacts:
+def _read_config(path: Path, model: str) -> ModelFacts:
     try:
         with path.open("rb") as file:
             config = json.loads(decode_text(file.read(_MOST_CONFIG_BYTES)))
@@ -49,6 +49,6 @@ def _read_config(path: Path) -> ModelFacts:
     if not isinstance(config, dict):
         sys.exit(f"modelfleet: {path} is not a model's config.json: it holds no JSON object")
     try:
-        return facts_from_config(config)
+        return checkpoint_facts(config, model)
     except UnsupportedModel as error:
         sys.exit(f"modelfleet: the model of {path} can't be sized: {error}.")

@@ -1,17 +1,17 @@
 """The template of a replica's pod."""
 
-import json
 import math
 
 from modelfleet.api import names
 from modelfleet.api.base import Json
+from modelfleet.api.extra_args import split_arguments
 from modelfleet.api.identity import GROUP, Owner
 from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.manifests.model_access import model_environment, place_models
 from modelfleet.manifests.pod import gpu_toleration, literal, pod_template, variables
 from modelfleet.model.facts import ModelFacts
-from modelfleet.runtimes.base import CONFIG_FILE, DRAIN_SECONDS, PORT, Launch, Runtime, SidecarNeeds
+from modelfleet.runtimes.base import CONFIG_FOLDER, DRAIN_SECONDS, PORT, Launch, Runtime, SidecarNeeds
 from modelfleet.sizing.shape import GpuShape, PodShape
 
 # Proxies learn of a pod's removal after the kubelet does, and send it requests until then.
@@ -28,13 +28,14 @@ _HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 def engine_template(
     owner: Owner, spec: Spec, facts: ModelFacts, shape: PodShape, runtime: Runtime, settings: Settings
 ) -> Json:
-    models = place_models(spec, facts, "gguf" in runtime.profile.file_formats, settings)
-    launch = Launch(owner.name, models.path, models.draft_path, spec, facts, shape)
+    served = runtime.profile.as_run(spec, facts)
+    models = place_models(spec, served, "gguf" in runtime.profile.file_formats, settings)
+    launch = Launch(owner.name, models.path, models.draft_path, spec, served, shape, facts.task)
     labels, resources = names.labels(owner, "engine"), _resources(spec, shape, models.own_disk_bytes)
     container: Json = {
         "name": "engine",
         "image": runtime.image(spec, settings),
-        "args": literal(runtime.arguments(launch)) + spec.engine.extra_args,
+        "args": literal(runtime.arguments(launch)) + split_arguments(spec.engine.extra_args),
         "env": model_environment(spec, settings) + variables(runtime.environment(launch)),
         # NCCL and vLLM's workers need more than the 64 MB that a container gets.
         "volumeMounts": [*models.storage.mounts, {"name": "modelfleet-shm", "mountPath": "/dev/shm"}],
@@ -76,8 +77,8 @@ def engine_template(
     # The chart's PodMonitor reads this annotation to find the metrics, or to skip an engine that has none.
     metrics_path = runtime.metrics_path if runtime.metrics.waiting else "none"
     template["metadata"]["annotations"][f"{GROUP}/metrics-path"] = metrics_path
-    if runtime.config:
-        _add_config_file(template, runtime.config(launch))
+    if config_file := runtime.config_file(launch):
+        _add_config_file(template, *config_file)
     return template
 
 
@@ -104,13 +105,12 @@ def _sidecar(needs: SidecarNeeds, launch: Launch, mounts: list[Json], settings: 
     return container | {"args": literal(arguments)}
 
 
-def _add_config_file(template: Json, config: Json) -> None:
+def _add_config_file(template: Json, file: str, text: str) -> None:
     """Mount the engine's config from a pod annotation, so that a revision's template holds all it needs."""
-    folder, _, file = CONFIG_FILE.rpartition("/")
     source = {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_ANNOTATION}']"}}
-    template["metadata"]["annotations"][_CONFIG_ANNOTATION] = json.dumps(config)
+    template["metadata"]["annotations"][_CONFIG_ANNOTATION] = text
     template["spec"]["volumes"].append({"name": "modelfleet-config", "downwardAPI": {"items": [source]}})
-    mount = {"name": "modelfleet-config", "mountPath": folder, "readOnly": True}
+    mount = {"name": "modelfleet-config", "mountPath": CONFIG_FOLDER, "readOnly": True}
     template["spec"]["containers"][0]["volumeMounts"].append(mount)
 
 

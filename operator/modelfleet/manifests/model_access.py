@@ -123,6 +123,8 @@ def _fetch_arguments(source: HubSource, model: ModelFacts, reads_gguf: bool, is_
         *("fetch", f"--repo={repo}", f"--revision={model.commit or source.revision}"),
         f"--into={_folder(source, model)}",
         *([f"--gguf={model.gguf_file or quant or DEFAULT_QUANT}"] if reads_gguf else []),
+        *([f"--projector={model.projector_file}"] if model.projector_file else []),
+        *(["--mistral"] if model.file_format == "mistral" else []),
         *(["--shared"] if is_shared else []),
     ]
 
@@ -133,6 +135,8 @@ def _folder(source: HubSource, model: ModelFacts) -> str:
     A plan made from a config alone has no commit, and uses the revision's name.
     """
     version = model.commit or f"at-{quote(source.revision, safe='')}"
+    if model.file_format == "mistral":
+        version += "-mistral"  # An engine that saw these files beside the others would switch to them.
     return f"{_DOWNLOADS}/{source.repo.partition(':')[0]}/{version}"
 
 

@@ -86,14 +86,27 @@ class ChatStyle(Record):
     """How messages are marked, for an engine that can't read the template itself."""
 
 
+class EagleHead(Record):
+    version: int
+    target_hidden_size: int
+    """The hidden size of the model that it guesses tokens for."""
+
+
 class ModelFacts(Record):
     architecture: str
     commit: str | None = None
     model_type: str = ""
     file_format: str | None = None
-    """`safetensors`, `pytorch` or `gguf`; absent when only the config was read."""
+    """`safetensors`, `pytorch`, `mistral` or `gguf`; absent when only the config was read."""
     gguf_file: str | None = None
     """The chosen file, or the first of its shards."""
+    projector_file: str | None = None
+    """The GGUF file that lets the model read images."""
+    has_mistral_files: bool | None = None
+    """Whether there is a copy in Mistral's own format. It is absent if the files were not listed."""
+    own_code: Literal["needed", "optional"] | None = None
+    """Whether the model comes with Python code, and whether an engine must run that."""
+    eagle: EagleHead | None = None
     download_bytes: int
     task: Task = "generate"
     chat: ChatStyle | None = None

@@ -1,14 +1,17 @@
 """Whether a model generates text, embeds it or scores it against a query."""
 
+import re
+
 from modelfleet.api.base import Json
 from modelfleet.api.plan import Unplannable
 from modelfleet.api.spec import Spec
 from modelfleet.model.facts import ModelFacts, Task
 from modelfleet.model.families import ENCODERS, FAMILIES
 
-TASK_NOUNS = {"embed": "an embedding model", "rerank": "a reranking model"}
+TASK_NOUNS = {"generate": "a text generator", "embed": "an embedding model", "rerank": "a reranking model"}
 # Their position ids begin after the padding token's.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet")
+_TEXT_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
 
 
 def task_of(config: Json, architecture: str) -> Task | None:
@@ -23,6 +26,25 @@ def task_of(config: Json, architecture: str) -> Task | None:
     return "embed" if is_bare and config.get("model_type") in FAMILIES else None
 
 
+def task_in_name(name: str) -> Task | None:
+    """Return the task that the last part of a model's name shows, as in `Qwen3-Reranker-4B`."""
+    words = set(re.split(r"[^a-z]+", name.rstrip("/").rpartition("/")[2].lower()))
+    if words & {"rerank", "reranker", "reranking"}:
+        return "rerank"
+    return "embed" if words & {"embed", "embedding", "embeddings"} else None
+
+
+def served_task(spec: Spec, model: ModelFacts) -> Task:
+    return spec.task or model.task
+
+
+def has_text_head(model: ModelFacts) -> bool:
+    """Return True if the checkpoint could generate text, whatever it was tuned for."""
+    if model.file_format == "gguf":
+        return model.task == "generate"  # GGUF names no head, so its pooling type decides.
+    return model.architecture.endswith(_TEXT_HEADS) and model.model_type not in ENCODERS
+
+
 def with_task(model: ModelFacts, task: Task) -> ModelFacts:
     changes: Json = {"task": task, "chat": None}
     if model.model_type in ENCODERS:
@@ -32,14 +54,29 @@ def with_task(model: ModelFacts, task: Task) -> ModelFacts:
     return model.model_copy(update=changes)
 
 
+def _can_serve_as(model: ModelFacts, task: Task) -> bool:
+    if task == model.task:
+        return True
+    if model.file_format == "gguf":
+        return task == "embed" and model.task == "generate"  # Reranking needs a head made at conversion.
+    return has_text_head(model)
+
+
 def check_task(spec: Spec, model: ModelFacts) -> None:
-    """Raise Unplannable if the spec has a setting that makes no sense for the model's task."""
+    """Raise Unplannable if the model can't do the spec's task, or a setting makes no sense for that task."""
     if model.draft and model.draft.task != "generate":
         message = f"engine.speculative.model is {TASK_NOUNS[model.draft.task]}. Name one that generates text."
         raise Unplannable("InvalidSpec", message)
-    if model.task == "generate":
+    task = served_task(spec, model)
+    if not _can_serve_as(model, task):
+        message = (
+            f"task is {task}, but the model is {TASK_NOUNS[model.task]} and its files have no head for that. "
+            f"Remove task, or name {TASK_NOUNS[task]}."
+        )
+        raise Unplannable("InvalidSpec", message)
+    if task == "generate":
         return
-    engine, noun = spec.engine, TASK_NOUNS[model.task]
+    engine, noun = spec.engine, TASK_NOUNS[task]
     for name, given in {
         "traffic.outputTokens": spec.traffic.output_tokens,
         "slo.tpot": spec.slo.tpot,

@@ -4,19 +4,19 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from modelfleet.api.base import Json
+from modelfleet.api.extra_args import split_arguments
 from modelfleet.api.plan import Unplannable
 from modelfleet.api.settings import RuntimeSettings, Settings
 from modelfleet.api.spec import EngineOptions, Spec
 from modelfleet.model.chat_style import chat_style
-from modelfleet.model.facts import ChatStyle, ModelFacts
+from modelfleet.model.facts import ChatStyle, ModelFacts, Task
 from modelfleet.sizing.profiles import EngineProfile, ModelSetup
 from modelfleet.sizing.shape import PodShape
 
 PORT = 8000
 DRAIN_SECONDS = 600
 """How long a stopping engine may go on with the requests that it has."""
-CONFIG_FILE = "/etc/modelfleet/engine/config.yaml"
+CONFIG_FOLDER = "/etc/modelfleet/engine"
 
 FIXED_NAME = "the model is served under the resource's name"
 NO_ENGINE_KEY = "the gateway sends no key to an engine, so give the gateway keys"
@@ -34,7 +34,10 @@ class Launch:
     draft_path: str | None
     spec: Spec
     facts: ModelFacts
+    """The model as the runtime serves it."""
     shape: PodShape
+    task_of_files: Task = "generate"
+    """What the model's files are for, which `spec.task` may override."""
 
     @property
     def engine(self) -> EngineOptions:
@@ -47,6 +50,16 @@ class Launch:
     @property
     def chat(self) -> ChatStyle:
         return chat_style(self.facts, self.spec.model)
+
+    @property
+    def uses_eagle3(self) -> bool:
+        draft = self.facts.draft
+        return bool(draft and draft.eagle and draft.eagle.version == 3)
+
+    def unless_given(self, values: Mapping[str, object]) -> dict[str, object]:
+        """Leave out the flags that `engine.extraArgs` sets for itself."""
+        given = self.setup.flags
+        return {flag: value for flag, value in values.items() if not given.has(flag)}
 
     @property
     def setup(self) -> ModelSetup:
@@ -116,8 +129,8 @@ class Runtime:
     environment: Callable[[Launch], Mapping[str, str]] = lambda _: {}
     planned_variables: Mapping[str, str] = field(default_factory=dict)
     """The variables that `pod.env` may not set, each with what to use in its place."""
-    config: Callable[[Launch], Json] | None = None
-    """Builds the content of CONFIG_FILE, for an engine that takes some settings only from a file."""
+    config_file: Callable[[Launch], tuple[str, str] | None] = lambda _: None
+    """Builds the name and the text of a file in CONFIG_FOLDER, for settings that no flag can carry."""
     probes: Callable[[Launch], Probes] = lambda _: Probes()
     sidecar: SidecarNeeds | None = None
     metrics_path: str = "/metrics"
@@ -155,7 +168,7 @@ class Runtime:
             return (
                 f"engine.extraArgs: the {self.name} runtime takes no arguments; set its variables in pod.env."
             )
-        for argument in spec.engine.extra_args:
+        for argument in split_arguments(spec.engine.extra_args):
             if flag := self._planned_flag(argument):
                 return f"engine.extraArgs: {flag} would contradict the plan; {self.planned_flags[flag]}."
         for variable in spec.pod.env:

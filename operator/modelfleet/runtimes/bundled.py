@@ -1,7 +1,9 @@
 """modelfleet's own engine."""
 
 import math
+from collections.abc import Iterator
 
+from modelfleet.api.extra_args import ExtraFlags
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import GIB
 from modelfleet.model.bundled_layout import dimensions
@@ -18,6 +20,7 @@ from modelfleet.sizing.profiles import (
 from modelfleet_engine.spec import footprint, gpu_footprint
 
 _VOCABULARY_PADDING = 1024
+_TOOL_STYLES = ("hermes", "mistral", "llama3")
 FREE_FLAGS = (
     *("--enforce-eager", "--max-num-queued-reqs", "--max-num-queued-tokens"),
     *("--shutdown-timeout", "--threads"),
@@ -28,11 +31,16 @@ FREE_FLAGS = (
 class _BundledProfile(EngineProfile):
     """Takes every figure from the engine's own memory arithmetic, so that the two agree."""
 
-    def as_run(self, model: ModelFacts) -> ModelFacts:
+    def as_run(self, spec: Spec, model: ModelFacts) -> ModelFacts:
+        model = super().as_run(spec, model)
         limits = [each.bundled.context_tokens or each.context_tokens for each in (model, model.draft) if each]
         return model.model_copy(update={"context_tokens": min(filter(None, limits), default=None)})
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        if (speculative := spec.engine.speculative) and speculative.method not in self.speculative_methods:
+            return f"use engine.speculative with method {speculative.method}"
+        if spec.trust_remote_code:
+            return "run a model's own code, which trustRemoteCode allows"
         if refusal := draft_refusal(model, _VOCABULARY_PADDING):
             return refusal
         if model.draft and model.draft.quantization and spec.engine.quantization:
@@ -49,6 +57,12 @@ class _BundledProfile(EngineProfile):
             return f"load this {model.quantization.method} checkpoint"
         limit = None if spec.hardware.cpu else gpu_footprint.refusal(dimensions(model))
         return limit and f"run this model on a GPU: {limit}"
+
+    def warnings(self, setup: ModelSetup) -> Iterator[str]:
+        if flag := unknown_flag(setup.spec.engine.extra_args):
+            yield f"engine.extraArgs has {flag}, which the bundled engine may not take. Use runtime: vllm."
+        if (style := setup.model.chat and setup.model.chat.tools) and style not in _TOOL_STYLES:
+            yield f"The bundled engine can't parse this model's tool calls ({style}). Use runtime: vllm."
 
     def card_refusal(self, model: ModelFacts, compute_capability: float | None) -> str | None:
         least = gpu_footprint.MIN_COMPUTE_CAPABILITY
@@ -131,9 +145,7 @@ _PROFILE = _BundledProfile(
 
 def unknown_flag(arguments: list[str]) -> str | None:
     """Return the first flag in `engine.extraArgs` that the engine would not take."""
-    names = (
-        argument.partition("=")[0].replace("_", "-") for argument in arguments if argument.startswith("--")
-    )
+    names = (name for name in ExtraFlags(arguments).values if name.startswith("--"))
     return next((name for name in names if name not in FREE_FLAGS), None)
 
 

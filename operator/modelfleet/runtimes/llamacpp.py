@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from modelfleet.api.extra_args import ExtraFlags
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import GIB, MIB
 from modelfleet.model.facts import ModelFacts
+from modelfleet.model.tasks import task_in_name
 from modelfleet.runtimes.base import (
     FIXED_NAME,
     FIXED_PORT,
@@ -19,8 +22,11 @@ from modelfleet.runtimes.base import (
 )
 from modelfleet.sizing.memory import KvLayout, ceil_div
 from modelfleet.sizing.profiles import (
+    ENCODER_BYTES,
     EngineProfile,
     ModelSetup,
+    with_mtp_layers,
+    without_vision,
 )
 
 _MOST_SEQS = 256
@@ -28,6 +34,10 @@ _MICRO_BATCH_TOKENS = 512
 _Q8_BYTES = 34 / 32
 # A file's mean bits a weight, by the digit in its name. `Q4_K_M` keeps some matrices at 6 bits.
 _GGUF_BITS = {1: 2.0, 2: 3.2, 3: 4.3, 4: 4.9, 5: 5.8, 6: 6.6, 8: 8.5}
+_OWN_PROJECTOR = ("--no-mmproj", "--no-mmproj-auto", "--mmproj", "-mm", "--mmproj-url", "-mmu")
+_OVERRIDE_TENSOR = ("--override-tensor", "-ot")
+# The usual ways to write "every expert on the CPU" for --override-tensor. A user's pattern is never run.
+_ALL_EXPERTS = re.compile(r"[.*\\]*(ffn_\.\*)?_?exps[.*\\]*=CPU")
 
 _IMAGE = "ghcr.io/ggml-org/llama.cpp"
 _BUILD = "b9282"
@@ -43,13 +53,46 @@ class LlamaCppProfile(EngineProfile):
     """
 
     process_bytes: int
+    loads_projector: bool = False
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
         if model.file_format not in (None, "gguf") or (model.quantization and not model.file_format):
             return "load this checkpoint: it needs a GGUF model, such as owner/name-GGUF:Q4_K_M"
         if spec.engine.quantization:
             return "apply engine.quantization: name a GGUF file of that size, such as owner/name-GGUF:Q8_0"
-        return super().refusal(spec, model)
+        speculative, is_qwen35 = spec.engine.speculative, model.model_type.startswith(("qwen35", "qwen3_5"))
+        refusal = super().refusal(spec, model)
+        if (
+            not refusal
+            and speculative
+            and speculative.method == "mtp"
+            and not (is_qwen35 or spec.engine.image)
+        ):
+            return "use engine.speculative with method mtp, except for Qwen3.5 and its successors"
+        return refusal
+
+    def as_run(self, spec: Spec, model: ModelFacts) -> ModelFacts:
+        model = super().as_run(spec, model)
+        is_replaced = ExtraFlags(spec.engine.extra_args).has(*_OWN_PROJECTOR)
+        is_loaded = model.projector_file and self.loads_projector and model.task == "generate"
+        # A plan from a config alone keeps the tower's memory, as the real files are likely to have one.
+        is_unknown = not model.file_format and self.loads_projector
+        return model if (is_loaded or is_unknown) and not is_replaced else without_vision(model)
+
+    def warnings(self, setup: ModelSetup) -> Iterator[str]:
+        model, name = setup.model, setup.spec.model
+        if not (setup.spec.task or setup.flags.has("--reranking", "--rerank")) and (
+            model.task != task_in_name(name) == "rerank"
+        ):
+            yield "The name is a reranker's, but this GGUF file has no head that scores. Name one that has."
+        sees = (model.vision or re.search(r"vl(moe)?(_|$)", model.model_type)) and model.task == "generate"
+        if sees and not self.loads_projector:
+            yield f"The {self.name} runtime loads no vision projector and refuses images. Use llamacpp."
+        elif sees and not (model.projector_file or setup.flags.has(*_OWN_PROJECTOR)):
+            yield "No vision projector (an mmproj file) was found with the model, so it will refuse images."
+
+    def counts(self, flags: ExtraFlags, flag: str) -> bool:
+        return _offloads_all_experts(flags) if flag in _OVERRIDE_TENSOR else super().counts(flags, flag)
 
     def can_split(self, model: ModelFacts, gpus: int) -> bool:
         return gpus <= model.layers
@@ -61,14 +104,29 @@ class LlamaCppProfile(EngineProfile):
         def on_fullest(model: ModelFacts, name: str) -> float:
             bits = None if model.file_format else _bits_in_name(name)
             total = model.parameters.total * bits / 8 if bits else model.weights_bytes.total
-            # The output head is whole on one GPU; an input table of its own stays on the host.
-            tables = total * model.weights_bytes.embedding / model.weights_bytes.total
+            # The output head and the projector are whole on one GPU; an input table stays on the host.
+            scale = total / model.weights_bytes.total
+            tables, projector = scale * model.weights_bytes.embedding, scale * model.weights_bytes.encoder
             head = tables / 2 if setup.gpus and not model.tied_embeddings else tables
-            return head + (total - tables) * _share_of_layers(model, setup.gpus)
+            return head + projector + (total - tables - projector) * _share_of_layers(model, setup.gpus)
 
         speculative, draft = setup.spec.engine.speculative, setup.model.draft
         drafts = on_fullest(draft, speculative.model or "") if draft and speculative else 0
-        return int(on_fullest(setup.model, setup.spec.model) + drafts)
+        guesses = setup.model.mtp_bytes if setup.uses_mtp else drafts
+        return int(on_fullest(setup.model, setup.spec.model) + guesses)
+
+    def offloaded_bytes(self, setup: ModelSetup) -> int:
+        model, flags = setup.model, setup.flags
+        if not (setup.gpus and model.experts):
+            return 0
+        layers = min(flags.number("--n-cpu-moe", "-ncmoe") or 0, model.layers)
+        if flags.has("--cpu-moe", "-cmoe") or _offloads_all_experts(flags):
+            layers = model.layers
+        # The first layers' experts go first, and the last GPU stays the fullest until its own turn comes.
+        on_last_gpu = model.layers * _share_of_layers(model, setup.gpus)
+        moved = max(0, layers - (model.layers - on_last_gpu)) / model.layers
+        bits = None if model.file_format else _bits_in_name(setup.spec.model)
+        return int(moved * (model.parameters.experts * bits / 8 if bits else model.weights_bytes.experts))
 
     def kv_cache(self, setup: ModelSetup) -> KvLayout:
         def token_bytes(model: ModelFacts, layers: int) -> int:
@@ -76,7 +134,7 @@ class LlamaCppProfile(EngineProfile):
             element_bytes = _Q8_BYTES if setup.spec.engine.kv_cache_dtype == "int8" else 2
             return int(values * element_bytes * layers * _share_of_layers(model, setup.gpus))
 
-        model, draft = setup.model, setup.model.draft
+        model, draft = with_mtp_layers(setup), setup.model.draft
         return KvLayout(
             self.page_tokens,
             token_bytes(model, model.full_layers) + (token_bytes(draft, draft.layers) if draft else 0),
@@ -97,6 +155,7 @@ class LlamaCppProfile(EngineProfile):
 
     def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
         total = self.process_bytes if not setup.gpus else GIB // 2
+        total += ENCODER_BYTES if setup.model.weights_bytes.encoder else 0
         for model in (each for each in (setup.model, setup.model.draft) if each):
             tokens = self.micro_batch_tokens(model, step_tokens)
             # Its buffer is made for a step in which every token needs logits.
@@ -107,6 +166,10 @@ class LlamaCppProfile(EngineProfile):
             if not setup.gpus:
                 total += model.vocab_size * (600 + 24 * seqs)  # The tokenizer, and each slot's sampler.
         return total
+
+
+def _offloads_all_experts(flags: ExtraFlags) -> bool:
+    return bool(_ALL_EXPERTS.fullmatch(flags.text(*_OVERRIDE_TENSOR) or ""))
 
 
 def _share_of_layers(model: ModelFacts, gpus: int) -> float:
@@ -128,7 +191,9 @@ _PROFILE = LlamaCppProfile(
     checkpoint_quantizations=("gguf",),
     quantizations={},
     kv_cache_dtypes=("auto", "int8"),
-    speculative_methods=("ngram", "draft"),
+    speculative_methods=("ngram", "draft", "mtp"),
+    counted_flags=("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--no-mmproj"),
+    loads_projector=True,
     host_bytes_per_gpu=4 * GIB,
     paged=False,
     page_tokens=256,
@@ -169,6 +234,12 @@ def _arguments(launch: Launch) -> list[str]:
         switches.append("--no-cache-prompt")
     if not launch.generates:
         switches.append("--embeddings" if launch.facts.task == "embed" else "--reranking")
+    if launch.task_of_files == "generate" and not launch.generates:
+        values["--pooling"] = "last"  # The file names none, and only its last token has seen the whole input.
+    if launch.facts.projector_file:
+        # Both files' names are given from the model's folder.
+        folder = launch.model_path.removesuffix(launch.facts.gguf_file or "")
+        values["--mmproj"] = folder + launch.facts.projector_file
     values |= _speculation(launch)
     return [*(str(part) for pair in values.items() for part in pair), *switches]
 
@@ -177,6 +248,8 @@ def _speculation(launch: Launch) -> dict[str, object]:
     speculative = launch.engine.speculative
     if not speculative:
         return {}
+    if speculative.method == "mtp":
+        return {"--spec-type": "draft-mtp", "--spec-draft-n-max": speculative.tokens}
     if not launch.draft_path:
         # It ignores a match that is longer than the guess.
         lengths = {"--spec-ngram-simple-size-n": min(3, speculative.tokens)}

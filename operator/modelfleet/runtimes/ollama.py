@@ -46,6 +46,9 @@ _BUILT_IN = {
     ("qwen3-coder", True): "qwen3.5",
 }
 
+# Those that it has for one family each, by the style of that family's reasoning.
+_OWN_RENDERERS = {"gemma4": "gemma4", "glm4.7": "glm-4.7", "nemotron-3": "nemotron-3-nano"}
+
 
 class _OllamaProfile(LlamaCppProfile):
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
@@ -53,6 +56,8 @@ class _OllamaProfile(LlamaCppProfile):
             return "turn engine.prefixCaching off"
         if re.search(r"-\d{5}-of-\d{5}\.gguf$", model.gguf_file or ""):
             return "load a GGUF model that is split into several files"
+        if spec.task == "embed" and model.file_format and model.task == "generate":
+            return "embed with a GGUF file that names no pooling type"
         return super().refusal(spec, model)
 
     def most_seqs(self, model: ModelFacts) -> int | None:
@@ -110,6 +115,8 @@ def _chat_format(launch: Launch) -> Json | None:
     """
     if not (chat := launch.facts.chat):
         return None
+    if name := _OWN_RENDERERS.get(chat.reasoning or ""):
+        return {"renderer": name, "parser": name}
     if chat.turns == "chatml" and (name := _BUILT_IN.get((chat.tools or "", bool(chat.reasoning)))):
         return {"renderer": name, "parser": name}
     return {"template": _TEMPLATES[chat.turns]} if chat.turns in _TEMPLATES else {}

@@ -1,7 +1,11 @@
 """SGLang's server. On SIGTERM it finishes its requests by itself."""
 
+from modelfleet.api.extra_args import ExtraFlags
+from modelfleet.api.spec import Spec
 from modelfleet.api.units import GIB, MIB
+from modelfleet.model.facts import ModelFacts
 from modelfleet.runtimes.base import (
+    CONFIG_FOLDER,
     FIXED_NAME,
     FIXED_PORT,
     NO_ENGINE_KEY,
@@ -13,12 +17,15 @@ from modelfleet.runtimes.base import (
     each_of,
     flags,
 )
+from modelfleet.runtimes.decoder_rerankers import QWEN3_TEMPLATE, UNKNOWN_PROMPT, reranks_with_decoder
 from modelfleet.sizing.profiles import (
     GpuOnlyProfile,
     ModelSetup,
 )
 
 _GRAPH_SEQS = 256
+_TEMPLATE_FILE = "rerank.jinja"
+_ALGORITHMS = {"ngram": "NGRAM", "draft": "STANDALONE", "mtp": "NEXTN", "eagle": "EAGLE"}
 
 _TOOL_PARSERS = {
     "hermes": "hermes",
@@ -32,6 +39,15 @@ _TOOL_PARSERS = {
     "glm4.5": "glm",
     "glm4.7": "glm47",
     "kimi-k2": "kimi_k2",
+    "kimi-k3": "kimi_k3",
+    "deepseek-v3.2": "deepseekv32",
+    "deepseek-v4": "deepseekv4",
+    "deepseek-v4.1": "deepseekv41",
+    "gemma4": "gemma4",
+    "minimax-m2": "minimax-m2",
+    "minimax-m3": "minimax-m3",
+    "mimo": "mimo",
+    "lfm2": "lfm2",
 }
 _REASONING_PARSERS = {
     "qwen3": "qwen3",
@@ -39,10 +55,35 @@ _REASONING_PARSERS = {
     "deepseek-r1": "deepseek-r1",
     "deepseek-v3.1": "deepseek-v3",
     "glm4.5": "glm45",
+    "glm4.7": "glm45",
+    "qwen3.5": "qwen3",
+    "deepseek-v4": "deepseek-v4",
+    "deepseek-v4.1": "deepseek-v41",
+    "gemma4": "gemma4",
+    "kimi-k2": "kimi_k2",
+    "kimi-k3": "kimi_k3",
+    "minimax-m2": "minimax",
+    "minimax-m3": "minimax-m3",
+    "mimo": "mimo",
+    "mistral": "mistral",
+    "nemotron-3": "nemotron_3",
+    "olmo3": "deepseek-r1",
 }
 
 
 class _SglangProfile(GpuOnlyProfile):
+    def as_run(self, spec: Spec, model: ModelFacts) -> ModelFacts:
+        model = super().as_run(spec, model)
+        if ExtraFlags(spec.engine.extra_args).text("--load-format") == "mistral" and model.has_mistral_files:
+            return model.model_copy(update={"file_format": "mistral"})
+        return model
+
+    def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        is_unknown = reranks_with_decoder(spec, model) and model.architecture != "Qwen3ForCausalLM"
+        if is_unknown and not ExtraFlags(spec.engine.extra_args).has("--chat-template"):
+            return UNKNOWN_PROMPT.format(model.architecture)
+        return super().refusal(spec, model)
+
     def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
         """Reserve at least what SGLang sets aside when it picks the static fraction itself."""
         own_mib = 512 + 1.5 * max(step_tokens, 2048) + 2 * min(seqs, _GRAPH_SEQS) + 128 * setup.gpus
@@ -53,7 +94,7 @@ _PROFILE = _SglangProfile(
     name="sglang",
     architectures=None,
     tasks=("generate", "embed", "rerank"),
-    file_formats=("safetensors", "pytorch"),
+    file_formats=("safetensors", "pytorch", "mistral"),
     checkpoint_quantizations=(
         "awq",
         "gptq",
@@ -66,7 +107,11 @@ _PROFILE = _SglangProfile(
     ),
     quantizations={"fp8": 1},
     kv_cache_dtypes=("auto", "fp8"),
-    speculative_methods=("ngram", "draft"),
+    speculative_methods=tuple(_ALGORITHMS),
+    tool_parsers=_TOOL_PARSERS,
+    reasoning_parsers=_REASONING_PARSERS,
+    runs_own_code=True,
+    counted_flags=("--dtype", "--cpu-offload-gb"),
     host_bytes_per_gpu=8 * GIB,
     page_tokens=1,
 )
@@ -89,25 +134,32 @@ def _arguments(launch: Launch) -> list[str]:
         "--quantization": engine.quantization,
         "--kv-cache-dtype": "fp8_e4m3" if engine.kv_cache_dtype == "fp8" else None,
         "--disable-radix-cache": engine.prefix_caching is False or not launch.generates,
-        "--is-embedding": not launch.generates,
+        # A decoder scores by the odds of its next token, so it runs as a generator.
+        "--is-embedding": not (launch.generates or _template_file(launch)),
         "--tool-call-parser": _TOOL_PARSERS.get(launch.chat.tools or ""),
         "--reasoning-parser": _REASONING_PARSERS.get(launch.chat.reasoning or ""),
         "--enable-metrics": True,
+        "--trust-remote-code": launch.spec.trust_remote_code,
+        "--chat-template": _template_file(launch) and f"{CONFIG_FOLDER}/{_TEMPLATE_FILE}",
     }
     if speculative := engine.speculative:
-        # SGLang's count includes the token that comes before the guesses.
         values |= {
-            "--speculative-algorithm": "NGRAM",
+            "--speculative-algorithm": "EAGLE3" if launch.uses_eagle3 else _ALGORITHMS[speculative.method],
+            # SGLang's count includes the token that comes before the guesses.
             "--speculative-num-draft-tokens": speculative.tokens + 1,
         }
-        if launch.draft_path:
+        if speculative.method != "ngram":
             values |= {
-                "--speculative-algorithm": "STANDALONE",
                 "--speculative-draft-model-path": launch.draft_path,
                 "--speculative-num-steps": speculative.tokens,
                 "--speculative-eagle-topk": 1,
             }
-    return flags(values)
+    return flags(launch.unless_given(values))
+
+
+def _template_file(launch: Launch) -> tuple[str, str] | None:
+    """Return the prompt of a decoder that reranks. SGLang takes a template only from a `.jinja` file."""
+    return (_TEMPLATE_FILE, QWEN3_TEMPLATE) if reranks_with_decoder(launch.spec, launch.facts) else None
 
 
 def _static_fraction(launch: Launch) -> float:
@@ -129,6 +181,7 @@ RUNTIME = Runtime(
     default_image="lmsysorg/sglang:v1.0.1",
     command=("sglang", "serve"),
     arguments=_arguments,
+    config_file=_template_file,
     planned_flags=each_of(
         {
             "--model-path --model": "use model",

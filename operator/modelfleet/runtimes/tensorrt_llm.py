@@ -1,9 +1,13 @@
 """TensorRT-LLM's server, on its PyTorch backend. On SIGTERM it finishes its requests by itself."""
 
+import json
+
 from modelfleet.api.base import Json
+from modelfleet.api.spec import Spec
 from modelfleet.api.units import GIB
+from modelfleet.model.facts import ModelFacts
 from modelfleet.runtimes.base import (
-    CONFIG_FILE,
+    CONFIG_FOLDER,
     FIXED_NAME,
     FIXED_PORT,
     PORT,
@@ -19,8 +23,10 @@ from modelfleet.sizing.profiles import (
     ModelSetup,
 )
 
+_CONFIG_FILE = "config.yaml"
 # It knows gpt-oss by the model's type, and has no parser for Llama's or Mistral's calls.
 _TOOL_PARSERS = {
+    "harmony": "",
     "hermes": "qwen3",
     "qwen3-coder": "qwen3_coder",
     "deepseek-v3": "deepseek_v3",
@@ -28,12 +34,43 @@ _TOOL_PARSERS = {
     "glm4.5": "glm4",
     "glm4.7": "glm47",
     "kimi-k2": "kimi_k2",
+    "kimi-k3": "kimi_k3",
+    "deepseek-v3.2": "deepseek_v32",
+    "deepseek-v4": "deepseek_v4",
+    "deepseek-v4.1": "deepseek_v41",
+    "gemma4": "gemma4",
+    "minimax-m2": "minimax_m2",
+    "minimax-m3": "minimax_m3",
+    "mimo": "qwen3_coder",
 }
-_REASONING_PARSERS = {"qwen3": "qwen3", "glm4.5": "qwen3", "deepseek-r1": "deepseek-r1"}
+_REASONING_PARSERS = {
+    "harmony": "",
+    "qwen3": "qwen3",
+    "qwen3.5": "qwen3_5",
+    "glm4.5": "qwen3",
+    "glm4.7": "glm47",
+    "deepseek-r1": "deepseek-r1",
+    "deepseek-v4": "deepseek_v4",
+    "deepseek-v4.1": "deepseek_v41",
+    "gemma4": "gemma4",
+    "kimi-k2": "kimi_k25",
+    "kimi-k3": "kimi_k3",
+    "minimax-m2": "minimax_m2",
+    "minimax-m3": "minimax_m3",
+    "nemotron-3": "nemotron-v3",
+    "olmo3": "deepseek-r1",
+}
+_DECODING_TYPES = {"ngram": "NGram", "draft": "DraftTarget", "mtp": "MTP", "eagle": "Eagle3"}
 _LARGEST_FRACTION = 0.99
 
 
 class _TensorRtProfile(GpuOnlyProfile):
+    def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        speculative, head = spec.engine.speculative, model.draft and model.draft.eagle
+        if speculative and speculative.method == "eagle" and not (head and head.version == 3):
+            return "use engine.speculative with method eagle, unless the head is EAGLE-3's"
+        return super().refusal(spec, model)
+
     def overhead_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
         """Add 1 GiB for its kernels' workspaces to a PyTorch engine's overhead. This is a guess."""
         return super().overhead_bytes(setup, seqs, step_tokens) + GIB
@@ -46,7 +83,10 @@ _PROFILE = _TensorRtProfile(
     checkpoint_quantizations=("fp8", "modelopt", "mxfp4"),
     quantizations={},
     kv_cache_dtypes=("auto", "fp8"),
-    speculative_methods=("ngram", "draft"),
+    speculative_methods=tuple(_DECODING_TYPES),
+    tool_parsers=_TOOL_PARSERS,
+    reasoning_parsers=_REASONING_PARSERS,
+    runs_own_code=True,
     host_bytes_per_gpu=16 * GIB,
     page_tokens=32,
     runs_on_amd=False,
@@ -67,11 +107,12 @@ def _arguments(launch: Launch) -> list[str]:
         "--tp_size": launch.setup.gpus,
         "--kv_cache_free_gpu_memory_fraction": _free_fraction(launch),
         "--kv_cache_dtype": launch.engine.kv_cache_dtype,
-        "--tool_parser": _TOOL_PARSERS.get(launch.chat.tools or ""),
-        "--reasoning_parser": _REASONING_PARSERS.get(launch.chat.reasoning or ""),
-        "--config": CONFIG_FILE,
+        "--tool_parser": _TOOL_PARSERS.get(launch.chat.tools or "") or None,
+        "--reasoning_parser": _REASONING_PARSERS.get(launch.chat.reasoning or "") or None,
+        "--trust_remote_code": launch.spec.trust_remote_code,
+        "--config": f"{CONFIG_FOLDER}/{_CONFIG_FILE}",
     }
-    return [launch.model_path, *flags(values)]
+    return [launch.model_path, *flags(launch.unless_given(values))]
 
 
 def _free_fraction(launch: Launch) -> float:
@@ -83,17 +124,18 @@ def _free_fraction(launch: Launch) -> float:
     return round(min(_LARGEST_FRACTION, pool_bytes / (pool_bytes + unused_bytes)), 4)
 
 
-def _config(launch: Launch) -> Json:
+def _config_file(launch: Launch) -> tuple[str, str]:
     config: Json = {"return_perf_metrics": True, "enable_iter_perf_stats": True}
     if launch.engine.prefix_caching is not None:
         config["kv_cache_config"] = {"enable_block_reuse": launch.engine.prefix_caching}
     if speculative := launch.engine.speculative:
-        method = {"decoding_type": "NGram"}
+        method = {"decoding_type": _DECODING_TYPES[speculative.method]}
         if launch.draft_path:
-            method = {"decoding_type": "DraftTarget", "speculative_model": launch.draft_path}
+            method["speculative_model"] = launch.draft_path
         config["speculative_config"] = {**method, "max_draft_len": speculative.tokens}
-        config["disable_overlap_scheduler"] = True
-    return config
+        if speculative.method in ("ngram", "draft"):
+            config["disable_overlap_scheduler"] = True
+    return _CONFIG_FILE, json.dumps(config)
 
 
 RUNTIME = Runtime(
@@ -101,7 +143,7 @@ RUNTIME = Runtime(
     default_image="nvcr.io/nvidia/tensorrt-llm/release:1.4.0rc4",
     command=("trtllm-serve", "serve"),
     arguments=_arguments,
-    config=_config,
+    config_file=_config_file,
     # The names with no dashes are the keys of `--set`.
     planned_flags=each_of(
         {

@@ -1,22 +1,32 @@
 """vLLM's OpenAI server."""
 
+import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
+from modelfleet.api.extra_args import ExtraFlags
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import GIB, MIB
 from modelfleet.model.facts import ModelFacts
 from modelfleet.runtimes.base import FIXED_PORT, NO_ENGINE_KEY, Launch, Runtime, each_of, flags
+from modelfleet.runtimes.decoder_rerankers import (
+    QWEN3_TEMPLATE,
+    QWEN3_VL_TEMPLATE,
+    UNKNOWN_PROMPT,
+    reranks_with_decoder,
+)
 from modelfleet.runtimes.vllm_dialect import METRICS, PLANNED_FLAGS, shared_arguments
-from modelfleet.sizing.memory import KvLayout, gpu_cache, round_up
+from modelfleet.sizing.memory import KvLayout, round_up
 from modelfleet.sizing.profiles import (
     EngineProfile,
     ModelSetup,
     activation_bytes,
     draft_refusal,
-    kv_element_bytes,
+    paged_cache,
     whole_page_tokens,
+    without_vision,
 )
 
 _TOOL_PARSERS = {
@@ -31,6 +41,17 @@ _TOOL_PARSERS = {
     "glm4.5": "glm45",
     "glm4.7": "glm47",
     "kimi-k2": "kimi_k2",
+    "kimi-k3": "kimi_k3",
+    "deepseek-v3.2": "deepseek_v32",
+    "deepseek-v4": "deepseek_v4",
+    "deepseek-v4.1": "deepseek_v41",
+    "gemma4": "gemma4",
+    "minimax-m2": "minimax_m2",
+    "minimax-m3": "minimax_m3",
+    "mimo": "mimo",
+    "olmo3": "olmo3",
+    "seed-oss": "seed_oss",
+    "lfm2": "lfm2",
 }
 _REASONING_PARSERS = {
     "qwen3": "qwen3",
@@ -38,14 +59,75 @@ _REASONING_PARSERS = {
     "deepseek-r1": "deepseek_r1",
     "deepseek-v3.1": "deepseek_v3",
     "glm4.5": "glm45",
+    "glm4.7": "glm45",
+    "qwen3.5": "qwen3",
+    "deepseek-v4": "deepseek_v4",
+    "deepseek-v4.1": "deepseek_v41",
+    "gemma4": "gemma4",
+    "kimi-k2": "kimi_k2",
+    "kimi-k3": "kimi_k3",
+    "minimax-m2": "minimax_m2",
+    "minimax-m3": "minimax_m3",
+    "mimo": "mimo",
+    "mistral": "mistral",
+    "nemotron-3": "nemotron_v3",
+    "olmo3": "olmo3",
+    "seed-oss": "seed_oss",
 }
+# The class that vLLM scores each decoder with, and the prompt that the model was trained on.
+_DECODER_RERANKERS = {
+    "Qwen3ForCausalLM": ("Qwen3ForSequenceClassification", QWEN3_TEMPLATE),
+    "Qwen3VLForConditionalGeneration": ("Qwen3VLForSequenceClassification", QWEN3_VL_TEMPLATE),
+}
+_MISTRAL_FLAGS = ("--config-format", "--load-format", "--tokenizer-mode")
+# Gemma 4 attends to a whole video at once, which takes 2,496 tokens.
+_GEMMA4_STEP_TOKENS = 2560
+_LORA_RANK = 16
 
 
 class _VllmProfile(EngineProfile):
     """Describes vLLM 0.32, or the release that the tag of `engine.image` names."""
 
+    def as_run(self, spec: Spec, model: ModelFacts) -> ModelFacts:
+        model, given = super().as_run(spec, model), ExtraFlags(spec.engine.extra_args)
+        if _asks_for_mistral(given) and model.has_mistral_files is not False:
+            model = model.model_copy(update={"file_format": "mistral"})
+        return without_vision(model) if given.has("--language-model-only") else model
+
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
+        is_unknown = reranks_with_decoder(spec, model) and model.architecture not in _DECODER_RERANKERS
+        if is_unknown and not ExtraFlags(spec.engine.extra_args).has("--hf-overrides"):
+            return UNKNOWN_PROMPT.format(model.architecture)
+        speculative, layers = spec.engine.speculative, model.mtp_layers or 1
+        if (
+            speculative
+            and speculative.method == "mtp"
+            and speculative.tokens > layers
+            and speculative.tokens % layers
+        ):
+            return f"guess {speculative.tokens} tokens with {layers} MTP layers; use a multiple of {layers}"
         return draft_refusal(model) or super().refusal(spec, model)
+
+    def warnings(self, setup: ModelSetup) -> Iterator[str]:
+        yield from super().warnings(setup)
+        given = setup.flags
+        if _asks_for_mistral(given) and setup.model.file_format != "mistral":
+            yield "engine.extraArgs asks for Mistral's own format, which the model lacks: it will not start."
+        if given.has("--lora-modules") and not given.has("--enable-lora"):
+            yield "engine.extraArgs has --lora-modules, which vLLM can't load without --enable-lora."
+        scores = any("classifier_from_token" in item for item in setup.spec.engine.extra_args)
+        if reranks_with_decoder(setup.spec, setup.model) and given.has("--hf-overrides") and not scores:
+            yield "--hf-overrides in engine.extraArgs replaces the one that lets this model rerank."
+
+    def least_step_tokens(self, model: ModelFacts) -> int:
+        return (
+            _GEMMA4_STEP_TOKENS
+            if model.weights_bytes.encoder and model.model_type.startswith("gemma4")
+            else 0
+        )
+
+    def weights_bytes(self, setup: ModelSetup) -> int:
+        return super().weights_bytes(setup) + _adapter_bytes(setup)
 
     def card_refusal(self, model: ModelFacts, compute_capability: float | None) -> str | None:
         if compute_capability is None or compute_capability >= 8:
@@ -63,10 +145,7 @@ class _VllmProfile(EngineProfile):
         return even and super().can_split(model, gpus)
 
     def kv_cache(self, setup: ModelSetup) -> KvLayout:
-        page_tokens = self.page_tokens if setup.gpus else 128
-        cache = gpu_cache(
-            setup.model, setup.gpus or 1, kv_element_bytes(setup.spec, setup.model), page_tokens
-        )
+        cache = paged_cache(setup, self.page_tokens if setup.gpus else 128)
         # A recurrent state is kept once more for the prefix cache, and once for each guessed token.
         engine = setup.spec.engine
         copies = (
@@ -84,7 +163,7 @@ class _VllmProfile(EngineProfile):
         # NCCL and the like took 0.5 GiB up to 0.18 and 2.1 on 0.19. Later releases are given the
         # mean of the two, so that the margin covers either.
         shared_gib = 0.5 if release < (0, 19) else 2.1 if release == (0, 19) else 1.3
-        graphs_gib = 0.6 if release >= (0, 21) else 0
+        graphs_gib = 0.6 if release >= (0, 21) and not setup.flags.has("--enforce-eager") else 0
         return activations + int(((shared_gib if setup.gpus > 1 else 0.2) + graphs_gib) * GIB)
 
     def tokens_in_flight(self, step_tokens: int) -> int:
@@ -97,6 +176,24 @@ class _VllmProfile(EngineProfile):
         return super().capacity_tokens(setup, pool_bytes, context, step_tokens)
 
 
+def _asks_for_mistral(given: ExtraFlags) -> bool:
+    return "mistral" in (given.text("--config-format"), given.text("--load-format"))
+
+
+def _adapter_bytes(setup: ModelSetup) -> int:
+    """Return the size of the slots that vLLM keeps for LoRA adapters, on every matrix of every layer."""
+    given, model, gpus = setup.flags, setup.model, setup.gpus or 1
+    if not given.has("--enable-lora"):
+        return 0
+    hidden, experts = model.hidden_size, model.experts
+    # Each matrix has one factor of the hidden size, which every GPU holds, and one that is split.
+    widths = 4 * hidden + 2 * (model.heads + model.kv_heads) * model.head_dim / gpus
+    count, width = (experts.count, experts.width) if experts else (1, model.intermediate_size)
+    widths += 3 * count * (hidden + width / gpus)
+    ranks = (given.number("--max-loras") or 1) * (given.number("--max-lora-rank") or _LORA_RANK)
+    return int(ranks * (model.layers * widths + model.vocab_size) * setup.value_bytes)
+
+
 def _release(spec: Spec) -> tuple[int, int]:
     tag = re.search(r"vllm[^:]*:v?(0)\.(\d+)\.\d", spec.engine.image or "")
     return (0, int(tag[2])) if tag else (0, 32)
@@ -106,14 +203,21 @@ _PROFILE = _VllmProfile(
     name="vllm",
     tasks=("generate", "embed", "rerank"),
     architectures=None,
-    file_formats=("safetensors", "pytorch"),
+    file_formats=("safetensors", "pytorch", "mistral"),
     checkpoint_quantizations=(
         *("awq", "gptq", "auto-round", "compressed-tensors", "fp8", "fbgemm_fp8"),
         *("modelopt", "mxfp4", "quark", "torchao"),
     ),
     quantizations={"fp8": 1},
     kv_cache_dtypes=("auto", "fp8"),
-    speculative_methods=("ngram", "draft"),
+    speculative_methods=("ngram", "draft", "mtp", "eagle"),
+    tool_parsers=_TOOL_PARSERS,
+    reasoning_parsers=_REASONING_PARSERS,
+    runs_own_code=True,
+    counted_flags=(
+        *("--dtype", "--cpu-offload-gb", "--enforce-eager", "--language-model-only"),
+        *("--enable-lora", "--lora-modules", "--max-loras", "--max-lora-rank"),
+    ),
     host_bytes_per_gpu=8 * GIB,
 )
 
@@ -121,16 +225,33 @@ _PROFILE = _VllmProfile(
 def _arguments(launch: Launch) -> list[str]:
     shape, tool_parser = launch.shape, _TOOL_PARSERS.get(launch.chat.tools or "")
     own: dict[str, object] = {
-        "--runner": None if launch.generates else "pooling",
-        "--enable-auto-tool-choice": tool_parser is not None,
+        "--runner": _runner(launch),
+        "--enable-auto-tool-choice": bool(tool_parser) or launch.setup.flags.has("--tool-call-parser"),
         "--tool-call-parser": tool_parser,
         "--reasoning-parser": _REASONING_PARSERS.get(launch.chat.reasoning or ""),
+        "--trust-remote-code": launch.spec.trust_remote_code,
     }
+    if launch.facts.file_format == "mistral":
+        own |= dict.fromkeys(_MISTRAL_FLAGS, "mistral")
+    if reranks_with_decoder(launch.spec, launch.facts) and launch.facts.architecture in _DECODER_RERANKERS:
+        scorer, template = _DECODER_RERANKERS[launch.facts.architecture]
+        overrides = {"classifier_from_token": ["no", "yes"], "is_original_qwen3_reranker": True}
+        own |= {
+            "--hf-overrides": json.dumps({"architectures": [scorer], **overrides}),
+            "--chat-template": template,
+        }
     if not (launch.generates or shape.gpu):
         # By default vLLM would take most of the node's memory for a cache.
         scratch_bytes = _PROFILE.scratch_bytes(launch.setup, shape.max_num_seqs, shape.max_num_batched_tokens)
         own["--kv-cache-memory-bytes"] = max(MIB, scratch_bytes)
-    return shared_arguments(launch) + flags(own)
+    return shared_arguments(launch) + flags(launch.unless_given(own))
+
+
+def _runner(launch: Launch) -> str | None:
+    if not launch.generates:
+        return "pooling"
+    # vLLM pools by itself wherever it finds sentence-transformers' files.
+    return None if launch.task_of_files == "generate" else "generate"
 
 
 def _environment(launch: Launch) -> dict[str, str]:

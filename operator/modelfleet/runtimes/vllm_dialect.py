@@ -72,7 +72,8 @@ def _speculation(launch: Launch) -> str | None:
     speculative = launch.engine.speculative
     if speculative is None:
         return None
-    config: dict[str, str | int] = {"method": "ngram", "num_speculative_tokens": speculative.tokens}
+    method = "eagle3" if launch.uses_eagle3 else {"draft": "draft_model"}.get(speculative.method)
+    config = {"method": method or speculative.method, "num_speculative_tokens": speculative.tokens}
     if launch.draft_path:
-        config |= {"method": "draft_model", "model": launch.draft_path}
+        config["model"] = launch.draft_path
     return json.dumps(config)

@@ -64,7 +64,7 @@ def replica_roofline(
     spec: Spec, facts: ModelFacts, profile: EngineProfile, shape: PodShape
 ) -> Roofline | None:
     """Return the speed model of one replica, or None for a card of unknown speed."""
-    gpu = shape.gpu
+    gpu, facts = shape.gpu, profile.as_run(spec, facts)
     speed = gpu.speed if gpu else speed_on_cpu(spec, facts, shape.cpu_cores)
     if speed is None:
         return None
@@ -87,7 +87,7 @@ def replica_capacity(
         kv_cache_tokens=max(1, sizing.plan.kv_cache_tokens),
         prefill_seconds=roofline.step_seconds(0, _COMPARED_PROMPT_TOKENS) if roofline else None,
     )
-    if roofline is None or shape.gpu is None or facts.task != "generate":
+    if roofline is None or shape.gpu is None or roofline.model.task != "generate":
         return capacity
     context = roofline.prompt_tokens + roofline.output_tokens // 2
     share = min(1, roofline.cache.sequence_bytes(context) / max(1, shape.kv_cache_bytes))

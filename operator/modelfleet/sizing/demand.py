@@ -64,7 +64,8 @@ class Demand:
 
 
 def read_demand(spec: Spec, model: ModelFacts | None = None) -> Demand:
-    traffic, slo, generates = spec.traffic, spec.slo, model is None or model.task == "generate"
+    traffic, slo = spec.traffic, spec.slo
+    generates = (spec.task or (model.task if model else "generate")) == "generate"
     return Demand(
         prompt_tokens=traffic.prompt_tokens or (_PROMPT_TOKENS if generates else _PASSAGE_TOKENS),
         output_tokens=(traffic.output_tokens or _OUTPUT_TOKENS) if generates else 0,

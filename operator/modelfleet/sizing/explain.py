@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from modelfleet.api.plan import Plan
 from modelfleet.api.spec import MAX_REPLICAS
 from modelfleet.api.units import format_bytes
-from modelfleet.model.tasks import TASK_NOUNS
+from modelfleet.model.tasks import TASK_NOUNS, has_text_head
 from modelfleet.sizing.choices import splits_groups
 from modelfleet.sizing.demand import wanted_context
+from modelfleet.sizing.extra_args import extra_args_assumptions, extra_args_warnings
 from modelfleet.sizing.memory import rule_of_thumb_bytes
 from modelfleet.sizing.profiles import kv_element_bytes
 from modelfleet.sizing.replica import ReplicaFit
@@ -77,6 +78,16 @@ def _model_assumptions(replica: ReplicaFit) -> Iterator[str]:
         yield f"This is {TASK_NOUNS[model.task]}, so it has no KV cache and is scaled on its queue."
     elif not replica.profile.paged:
         yield f"Each request takes a slot of the whole {replica.context} tokens, however short it is."
+    if not (replica.generates or replica.setup.spec.task) and has_text_head(model):
+        yield "Its files or its name show that task. To serve it as a chat model, set task: generate."
+    if (
+        model.own_code == "optional"
+        and replica.profile.runs_own_code
+        and not replica.setup.spec.trust_remote_code
+    ):
+        yield "The runtime has code for this model, so the model's own is run only with trustRemoteCode."
+    if replica.setup.uses_mtp:
+        yield f"The weights include {format_bytes(model.mtp_bytes)} of multi-token prediction layers in all."
     if not model.weights_measured:
         yield "The weights are worked out from the config; the files' headers were not read."
     if model.parameters.encoder:
@@ -87,6 +98,7 @@ def _model_assumptions(replica: ReplicaFit) -> Iterator[str]:
     if replica.cache.window_bytes and model.window_tokens < replica.context:
         layers = f"{model.window_layers} of {model.layers} layers"
         yield f"{layers} keep only a window of {model.window_tokens} tokens, so long requests cost less."
+    yield from extra_args_assumptions(replica)
 
 
 def _traffic_assumptions(replica: ReplicaFit) -> Iterator[str]:
@@ -106,6 +118,18 @@ def _traffic_assumptions(replica: ReplicaFit) -> Iterator[str]:
         guesses.append(f"peakFactor {demand.peak_factor:g}")
     if guesses:
         yield f"Defaults for traffic: {', '.join(guesses)}."
+    model = replica.setup.model
+    limit = model.context_tokens
+    if not spec.engine.max_model_len and replica.context != limit:
+        allowed = f", up to the model's {limit}" if limit else ""
+        images = ", and an image may take thousands of tokens" * bool(
+            model.vision and model.weights_bytes.encoder
+        )
+        yield (
+            f"The context (maxModelLen) is planned at {replica.context} tokens, for requests of "
+            f"{demand.tokens} on average. Longer ones are refused{images}. Set engine.maxModelLen for "
+            f"more{allowed}."
+        )
     if demand.qps and not demand.response_seconds:
         yield f"responseSeconds is estimated at {_format_seconds(replica.response_seconds)}."
     if demand.qps and replica.roofline and replica.replicas() > replica.replicas_to_hold():
@@ -126,6 +150,10 @@ def _model_warnings(replica: ReplicaFit) -> Iterator[str]:
             f"Over {setup.gpus} GPUs the checkpoint's quantisation groups don't divide evenly, and the "
             "engine may refuse to load it. Leave hardware.gpusPerReplica out to have a count that does."
         )
+    if replica.step_tokens < (least := replica.profile.least_step_tokens(setup.model)) and replica.generates:
+        yield f"This model may not start unless engine.maxNumBatchedTokens is at least {least}."
+    yield from replica.profile.warnings(setup)
+    yield from extra_args_warnings(replica)
 
 
 def _traffic_warnings(replica: ReplicaFit, gpu: GpuShape | None) -> Iterator[str]:

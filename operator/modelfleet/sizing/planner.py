@@ -39,7 +39,7 @@ def size_service(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply: 
     Raises Unplannable, with the closest plan where there is one.
     """
     check_servable(spec, facts, profile)
-    facts = profile.as_run(facts)
+    facts = profile.as_run(spec, facts)
     size = _size_on_cpu if spec.hardware.cpu else _size_on_gpus
     try:
         return size(spec, facts, profile, supply)
@@ -93,6 +93,7 @@ def _size_on_gpus(spec: Spec, facts: ModelFacts, profile: EngineProfile, supply:
     offer, wanted_bytes = best.offer, profile.host_bytes_per_gpu
     cores = min(1, (offer.cores_per_gpu or math.inf) * _SHARE_OF_NODE) * best.gpus
     host_bytes = int(min(wanted_bytes, (offer.host_bytes_per_gpu or math.inf) * _SHARE_OF_NODE)) * best.gpus
+    host_bytes += best.replica.offloaded_bytes * best.gpus
     shape = _pod_shape(best.replica, gpu, max(0.01, round(cores, 2)), max(MIB, host_bytes - host_bytes % MIB))
     return _sizing(plan, shape, best.replica)
 
@@ -101,9 +102,9 @@ def size_on_shape(
     spec: Spec, facts: ModelFacts, profile: EngineProfile, shape: PodShape, settings: Settings
 ) -> Sizing | None:
     """Plan other traffic on pods of an existing shape. Return None if no number of them would serve it."""
-    facts = profile.as_run(facts)
     try:
         check_task(spec, facts)
+        facts = profile.as_run(spec, facts)
         wanted = wanted_context(spec, facts, profile)
     except Unplannable:
         return None
@@ -119,7 +120,7 @@ def size_on_shape(
     speed = gpu.speed if gpu else speed_on_cpu(spec, facts, shape.cpu_cores)
     price = gpu.price(Catalogue(settings)) if gpu else None
     limits = context, shape.max_num_seqs, shape.max_num_batched_tokens
-    weights, cache = profile.weights_bytes(setup), profile.cache(setup)
+    weights, cache = profile.weights_bytes(setup) - profile.offloaded_bytes(setup), profile.cache(setup)
     replica = ReplicaFit(setup, profile, demand.within(context), speed, weights, cache, 0, *limits)
     # The stored pool stands, even if this release would work the overhead out differently.
     taken = weights + replica.overhead_bytes + shape.kv_cache_bytes
@@ -221,6 +222,14 @@ def _supply_warnings(choice: Candidate, typos: list[str]) -> list[str]:
             f"{card.sharers} pods share each {card.whole}, and nothing keeps them from each other's memory"
             + ("; engine.gpuMemoryUtilization takes more than an equal share." if greedy else ".")
         )
+    offloaded, node_bytes = choice.replica.offloaded_bytes, choice.offer.host_bytes_per_gpu
+    if node_bytes and offloaded > node_bytes * _SHARE_OF_NODE:
+        warnings.append(
+            f"Each GPU offloads {format_bytes(offloaded)}, and nodes have only {format_bytes(node_bytes)} "
+            "of memory for each: the pods may find no room."
+        )
+    if choice.replica.setup.flags.text("--dtype") == "bfloat16" and (card.compute_capability or 8) < 8:
+        warnings.append(f"engine.extraArgs asks for bfloat16, which {card.name} lacks: it will not start.")
     if card.resource == AMD and not given.image:
         warnings.append(f"The default images are built for CUDA; for {card.name}, name one for ROCm.")
     if choice.gpus > choice.offer.node_gpus:

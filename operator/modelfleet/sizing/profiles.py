@@ -1,16 +1,20 @@
 """The base of a runtime's memory profile: how its engine uses memory, and what it can run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+from modelfleet.api.extra_args import ExtraFlags
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import GIB
 from modelfleet.hardware.cards import Speed
+from modelfleet.model.chat_style import chat_style
 from modelfleet.model.facts import ModelFacts, Task
-from modelfleet.model.tasks import TASK_NOUNS
-from modelfleet.sizing.memory import KvLayout, gpu_cache, gpu_weights_bytes
+from modelfleet.model.tasks import TASK_NOUNS, served_task, with_task
+from modelfleet.sizing.memory import QUANTIZED_PARTS, KvLayout, gpu_cache, gpu_weights_bytes
 
-_ENCODER_BYTES = 1.5 * GIB
+ENCODER_BYTES = int(1.5 * GIB)
+"""An estimate of the activations that encoding images takes."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,19 @@ class ModelSetup:
     model: ModelFacts
     gpus: int
     """The GPUs in a replica, or 0 on the CPU."""
+
+    @cached_property
+    def flags(self) -> ExtraFlags:
+        return ExtraFlags(self.spec.engine.extra_args)
+
+    @property
+    def value_bytes(self) -> int:
+        """The size of an unquantised weight, activation or cached value, which `--dtype` can change."""
+        return 4 if self.flags.text("--dtype") in ("float32", "float") else 2
+
+    @property
+    def uses_mtp(self) -> bool:
+        return bool(self.spec.engine.speculative and self.spec.engine.speculative.method == "mtp")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +64,20 @@ class EngineProfile:
     """Whether each GPU holds some of the layers, and not a share of every one."""
     cuts_groups: bool = False
     """Whether a GPU's share of a layer may end inside a group of weights that share a scale."""
+    tool_parsers: Mapping[str, str] | None = None
+    """The engine's parser for each style of tool call. It is None for an engine that picks its own."""
+    reasoning_parsers: Mapping[str, str] | None = None
+    runs_own_code: bool = False
+    """Whether it can run the Python code that comes with a model."""
+    counted_flags: tuple[str, ...] = ()
+    """The flags of `engine.extraArgs` whose memory this profile counts."""
 
-    def as_run(self, model: ModelFacts) -> ModelFacts:
-        """Return the model's facts with this engine's own limits applied."""
-        return model
+    def as_run(self, spec: Spec, model: ModelFacts) -> ModelFacts:
+        """Return the model's facts as this engine serves it: for the spec's task, within its own limits.
+
+        Revisions store the facts of the files, since an edit may serve the same files in another way.
+        """
+        return with_task(model, spec.task) if spec.task and spec.task != model.task else model
 
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
         """Return what the engine can't do for this spec, or None if it can serve it.
@@ -58,8 +85,12 @@ class EngineProfile:
         The text completes the sentence "The runtime can't ...".
         """
         engine, packed = spec.engine, model.quantization
-        if model.task not in self.tasks:
-            return f"serve {TASK_NOUNS[model.task]}"
+        if (task := served_task(spec, model)) not in self.tasks:
+            return f"serve {TASK_NOUNS[task]}"
+        if engine.speculative and engine.speculative.method not in self.speculative_methods:
+            return f"use engine.speculative with method {engine.speculative.method}"
+        if model.file_format == "mistral" and "mistral" not in self.file_formats:
+            return "load Mistral's own format"
         if model.file_format and model.file_format not in self.file_formats:
             return f"load {model.file_format} files"
         if self.architectures is not None and model.architecture not in self.architectures:
@@ -70,9 +101,31 @@ class EngineProfile:
             return f"apply engine.quantization {engine.quantization} at load"
         if (engine.kv_cache_dtype or "auto") not in self.kv_cache_dtypes:
             return f"use engine.kvCacheDtype {engine.kv_cache_dtype}"
-        if engine.speculative and engine.speculative.method not in self.speculative_methods:
-            return f"use engine.speculative with method {engine.speculative.method}"
         return self.refusal(spec, model.draft) if model.draft else None
+
+    def warnings(self, setup: ModelSetup) -> Iterator[str]:
+        """Yield what would not work as a user expects, though the engine may start."""
+        spec, model, flags = setup.spec, setup.model, setup.flags
+        trusts = spec.trust_remote_code or flags.has("--trust-remote-code")
+        if self.runs_own_code and model.own_code == "needed" and not trusts:
+            yield (
+                "The model names Python code of its own, and may not load without it. Read that code, pin "
+                "revision, and set trustRemoteCode: true, which passes --trust-remote-code."
+            )
+        style = chat_style(model, spec.model)
+        for kind, parsers, written, own in (
+            ("tool calls", self.tool_parsers, style.tools, ("--tool-call-parser", "--tool-parser")),
+            ("reasoning", self.reasoning_parsers, style.reasoning, ("--reasoning-parser",)),
+        ):
+            if written and parsers is not None and written not in parsers and not flags.has(*own):
+                yield (
+                    f"The {self.name} runtime has no parser for this model's {kind} ({written}), which will "
+                    "come back as plain text. Use runtime: vllm."
+                )
+
+    def counts(self, flags: ExtraFlags, flag: str) -> bool:
+        """Return True if the plan counts this flag's memory. It can't where the value is a variable."""
+        return flag in self.counted_flags and not any("$(" in value for value in flags.values[flag])
 
     def extends_context(self, spec: Spec) -> bool:
         """Return True if the spec tells the engine to go past the config's context, as YaRN recipes do."""
@@ -94,15 +147,31 @@ class EngineProfile:
         """Return the engine's own limit on the requests that it runs at once, if it has one."""
         return None
 
+    def least_step_tokens(self, model: ModelFacts) -> int:
+        """Return the shortest step with which the engine starts, if the model sets one."""
+        return 0
+
     def speed(self, card: Speed, gpus: int) -> Speed:
         """Return each GPU's effective speed, which is lower where the GPUs work in turn."""
         return card.shared_by(gpus) if self.splits_by_layer and gpus else card
 
     def weights_bytes(self, setup: ModelSetup) -> int:
-        """Return the size of the weights on the fullest GPU, a draft model's included."""
+        """Return the size of the weights that the fullest GPU reads, with those that only guess tokens."""
+        gpus, model = setup.gpus or 1, setup.model
         bytes_at_load = self.quantizations.get(setup.spec.engine.quantization or "")
-        weights = gpu_weights_bytes(setup.model, setup.gpus or 1, bytes_at_load)
-        return weights + (gpu_weights_bytes(setup.model.draft, setup.gpus or 1) if setup.model.draft else 0)
+        weights = gpu_weights_bytes(_widened(model, setup, bool(bytes_at_load)), gpus, bytes_at_load)
+        weights += gpu_weights_bytes(_widened(model.draft, setup), gpus) if model.draft else 0
+        return weights + (model.mtp_bytes * setup.value_bytes // 2 // gpus if setup.uses_mtp else 0)
+
+    def offloaded_bytes(self, setup: ModelSetup) -> int:
+        """Return how much of each GPU's weights `engine.extraArgs` keeps in the host's memory instead."""
+        asked = setup.flags.number("--cpu-offload-gb") if "--cpu-offload-gb" in self.counted_flags else None
+        if not (asked and setup.gpus):
+            return 0
+        # Only the layers are moved, and never the embedding or the output head.
+        parts = setup.model.weights_bytes
+        movable = self.weights_bytes(setup) - (parts.embedding + parts.encoder) // setup.gpus
+        return int(max(0, min(asked * GIB, movable)))
 
     def cache(self, setup: ModelSetup) -> KvLayout:
         """Return what a request keeps between steps. That is nothing for a model that generates no text."""
@@ -110,9 +179,7 @@ class EngineProfile:
 
     def kv_cache(self, setup: ModelSetup) -> KvLayout:
         """Return the layout of the model's keys and values, whatever its task."""
-        return gpu_cache(
-            setup.model, setup.gpus or 1, kv_element_bytes(setup.spec, setup.model), self.page_tokens
-        )
+        return paged_cache(setup, self.page_tokens)
 
     def scratch_bytes(self, setup: ModelSetup, seqs: int, step_tokens: int) -> int:
         """Return the keys and values that a decoder needs within a step, even when it only embeds."""
@@ -139,6 +206,44 @@ class EngineProfile:
         return whole_page_tokens(pool_bytes, cache)
 
 
+def _widened(model: ModelFacts, setup: ModelSetup, is_packed_at_load: bool = False) -> ModelFacts:
+    """Return the model with its unquantised weights at the size that `--dtype` gives them."""
+    if setup.value_bytes == 2:
+        return model
+    kept = QUANTIZED_PARTS if model.quantization or is_packed_at_load else ()
+    sizes = {part: 2 * size for part, size in model.weights_bytes if part not in kept}
+    return model.model_copy(update={"weights_bytes": model.weights_bytes.model_copy(update=sizes)})
+
+
+def paged_cache(setup: ModelSetup, page_tokens: int) -> KvLayout:
+    """Return the layout of a PyTorch engine's cache, with that of the layers that guess tokens."""
+    element_bytes = kv_element_bytes(setup.spec, setup.model)
+    element_bytes = setup.value_bytes if element_bytes == 2 else element_bytes
+    return gpu_cache(with_mtp_layers(setup), setup.gpus or 1, element_bytes, page_tokens)
+
+
+def with_mtp_layers(setup: ModelSetup) -> ModelFacts:
+    """Return the model with its multi-token prediction layers, if they are used, among those that keep KV."""
+    model = setup.model
+    if not setup.uses_mtp:
+        return model
+    return model.model_copy(update={"full_layers": model.full_layers + model.mtp_layers})
+
+
+def without_vision(model: ModelFacts) -> ModelFacts:
+    """Return the model as an engine runs it that loads neither its vision tower nor its projector."""
+    no_encoder = {"encoder": 0}
+    return model.model_copy(
+        update={
+            "projector_file": None,
+            "download_bytes": model.download_bytes
+            - (model.weights_bytes.encoder if model.projector_file else 0),
+            "parameters": model.parameters.model_copy(update=no_encoder),
+            "weights_bytes": model.weights_bytes.model_copy(update=no_encoder),
+        }
+    )
+
+
 def kv_element_bytes(spec: Spec, model: ModelFacts) -> int:
     asked = spec.engine.kv_cache_dtype in ("fp8", "int8")
     return 1 if asked or (model.quantization and model.quantization.kv_cache_dtype) else 2
@@ -161,8 +266,8 @@ def activation_bytes(setup: ModelSetup, seqs: int, step_tokens: int, bytes_per_l
     model, gpus, speculative = setup.model, setup.gpus or 1, setup.spec.engine.speculative
     guesses = speculative.tokens if speculative else 0
     sampler = seqs * model.vocab_size * (bytes_per_logit + 6 * guesses) if model.task == "generate" else 0
-    forward = 2 * step_tokens * (3 * model.intermediate_size // gpus + 4 * model.hidden_size)
-    peak = max(sampler, forward, int(_ENCODER_BYTES) if model.parameters.encoder else 0)
+    forward = setup.value_bytes * step_tokens * (3 * model.intermediate_size // gpus + 4 * model.hidden_size)
+    peak = max(sampler, forward, ENCODER_BYTES if model.parameters.encoder else 0)
     if experts := model.experts:
         # The experts' workspace is kept between steps.
         widest = max(model.hidden_size, 2 * experts.width // gpus)

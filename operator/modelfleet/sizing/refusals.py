@@ -6,8 +6,10 @@ from modelfleet.api.units import format_bytes
 from modelfleet.hardware.nodes import MEMORY, PRODUCT
 from modelfleet.hardware.supply import Supply
 from modelfleet.model.facts import ModelFacts
+from modelfleet.model.speculation import check_speculation
 from modelfleet.model.tasks import check_task
 from modelfleet.sizing.choices import valid_counts
+from modelfleet.sizing.extra_args import uncounted_flags
 from modelfleet.sizing.profiles import EngineProfile
 from modelfleet.sizing.replica import ReplicaFit
 
@@ -19,6 +21,7 @@ def check_servable(spec: Spec, model: ModelFacts, profile: EngineProfile) -> Non
     check_task(spec, model)
     if refusal := profile.refusal(spec, model):
         raise Unplannable("ModelUnsupported", f"The {profile.name} runtime can't {refusal}.")
+    check_speculation(spec, model)
     asked, packed = spec.engine.quantization, model.quantization
     if asked and packed and asked != packed.method:
         raise Unplannable(
@@ -50,6 +53,8 @@ def does_not_fit(replica: ReplicaFit, closest: Plan) -> Unplannable:
         f"request of {replica.context} tokens {format_bytes(replica.context_bytes)}, of "
         f"{format_bytes(replica.budget_bytes)} usable. "
     )
+    if uncounted := uncounted_flags(replica):
+        message += f"That does not count {', '.join(uncounted)} in engine.extraArgs. "
     if closest.advice:
         return Unplannable("DoesNotFit", f"{message}Any one of these: {'; '.join(closest.advice)}.", closest)
     fix = "No one change is enough: use a smaller model, or more and larger GPUs with quantisation."

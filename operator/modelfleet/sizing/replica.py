@@ -53,6 +53,11 @@ class ReplicaFit:
         return self.profile.overhead_bytes(*limits) + scratch + self.index_bytes
 
     @property
+    def offloaded_bytes(self) -> int:
+        """The weights that each GPU reads from the host's memory. `weights_bytes` leaves them out."""
+        return self.profile.offloaded_bytes(self.setup)
+
+    @property
     def generates(self) -> bool:
         return self.setup.model.task == "generate"
 
@@ -91,7 +96,7 @@ class ReplicaFit:
     @cached_property
     def roofline(self) -> Roofline | None:
         tokens = self.demand.prompt_tokens, self.demand.output_tokens
-        sizes = self.setup.gpus, self.weights_bytes, self.cache
+        sizes = self.setup.gpus, self.weights_bytes + self.offloaded_bytes, self.cache
         speed = self.speed and self.profile.speed(self.speed, self.setup.gpus)
         return Roofline(self.setup.model, speed, *sizes, *tokens) if speed else None
 
@@ -178,7 +183,7 @@ def fit_replica(
     engine = setup.spec.engine
     context = wanted_context(setup.spec, setup.model, profile)
     demand = read_demand(setup.spec, setup.model).within(context)
-    weights, cache = profile.weights_bytes(setup), profile.cache(setup)
+    weights, cache = profile.weights_bytes(setup) - profile.offloaded_bytes(setup), profile.cache(setup)
     seqs, index = engine.max_num_seqs or 1, profile.index_bytes(setup, max(0, budget_bytes - weights))
     replica = ReplicaFit(setup, profile, demand, speed, weights, cache, budget_bytes, context, seqs, 1, index)
     shortest = engine.max_model_len or min(context, max(demand.least_tokens, CONTEXT_STEP_TOKENS))
@@ -187,9 +192,10 @@ def fit_replica(
         return _without_cache(replica, shortest)
     step = engine.max_num_batched_tokens or _step_tokens(replica, shortest)
     planned = _with_limits(replica, step, shortest)
-    if setup.gpus and not engine.max_num_batched_tokens and step > _GPU_STEP_TOKENS[0]:
+    lean_step = max(_GPU_STEP_TOKENS[0], profile.least_step_tokens(setup.model))
+    if setup.gpus and not engine.max_num_batched_tokens and step > lean_step:
         # A long step's activations come out of the cache, and are not worth a replica more.
-        leaner = _with_limits(replica, _GPU_STEP_TOKENS[0], shortest)
+        leaner = _with_limits(replica, lean_step, shortest)
         if not leaner.short_bytes and leaner.replicas() < planned.replicas():
             return leaner
     return planned
@@ -259,7 +265,7 @@ def _step_tokens(replica: ReplicaFit, shortest_context: int) -> int:
         if not stalls and _has_room(replace(replica, step_tokens=step, context=shortest_context)):
             break
         step //= 2
-    return max(step, replica.seqs * _tokens_a_step(setup))
+    return max(step, replica.seqs * _tokens_a_step(setup), replica.profile.least_step_tokens(setup.model))
 
 
 def _gpu_most_seqs(demand: Demand) -> int:

@@ -1,21 +1,17 @@
 """Model facts from a GGUF file's header, which stands in for a config."""
 
 import math
-import re
 import struct
 from itertools import pairwise
 from typing import Any
 
 from modelfleet.agents.inspection.files import ModelFiles
 from modelfleet.api.base import Json
-from modelfleet.api.source import DEFAULT_QUANT
 from modelfleet.model.chat_style import style_of_template
 from modelfleet.model.config import facts_from_config
 from modelfleet.model.facts import ModelFacts, Quantization, Task
-from modelfleet.model.report import InspectionError
 from modelfleet.model.tensors import Tensor, with_tensors
 
-_SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _READ_BYTES = 4 << 20
 _MOST_HEADER_BYTES = 64 << 20
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -44,29 +40,9 @@ _CONFIG_KEYS = {
 }
 
 
-def choose_shards(files: ModelFiles, quant: str | None) -> list[str]:
-    """Return the files of the GGUF model that `quant` names.
-
-    Without `quant`, take the only model there is, or else the default quantisation.
-    """
-    models: dict[str, list[str]] = {}
-    for file in sorted(files.sizes):
-        if file.endswith(".gguf") and "mmproj" not in file.lower():
-            models.setdefault(_SHARD.sub("", file), []).append(file)
-    if exact := [shards for shards in models.values() if shards[0] == quant]:
-        return exact[0]
-    ending = re.compile(
-        rf"(^|[-_./]){re.escape((quant or DEFAULT_QUANT).removesuffix('.gguf'))}\.gguf$", re.I
-    )
-    named = [name for name in models if ending.search(name)]
-    if named or (len(models) == 1 and not quant):
-        return models[min(named or models, key=len)]
-    have = ", ".join(re.split(r"[-.]", name)[-2] for name in list(models)[:24]) or "none"
-    raise InspectionError(
-        "ModelNotFound",
-        f"{files.name} has no GGUF file for {quant or DEFAULT_QUANT}. End the model's name with a colon and "
-        f"one that it has: {have}.",
-    )
+def read_metadata(files: ModelFiles, file: str) -> Json:
+    """Return a header's keys and values. Raises ValueError for a file that is not GGUF."""
+    return _Header(files, file).metadata
 
 
 def gguf_facts(files: ModelFiles, shards: list[str]) -> ModelFacts:

@@ -1,33 +1,34 @@
 """Finds a model's config and weights among its files, and sums them up as facts."""
 
-import json
 import os
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from modelfleet.agents.inspection.files import Folder, ModelFiles
-from modelfleet.agents.inspection.gguf_header import choose_shards, gguf_facts
-from modelfleet.agents.inspection.purpose import has_pooling, with_purpose
+from modelfleet.agents.inspection.gguf_choice import choose_shards, with_projector
+from modelfleet.agents.inspection.gguf_header import gguf_facts
+from modelfleet.agents.inspection.purpose import task_in_files, with_purpose
 from modelfleet.agents.inspection.safetensors_header import read_tensors
+from modelfleet.agents.inspection.weights import (
+    MISTRAL_CONFIG,
+    choose_copy,
+    damaged,
+    has_mistral_files,
+    is_only_mistral,
+    read_json,
+    weight_files,
+)
 from modelfleet.api.base import Json
 from modelfleet.api.source import HubSource, parse_source
-from modelfleet.model.config import facts_from_config
+from modelfleet.model.checkpoint import checkpoint_facts
 from modelfleet.model.facts import ModelFacts, UnsupportedModel
 from modelfleet.model.report import Failure, InspectionError, Report
 from modelfleet.model.tensors import Tensor, with_tensors
 
-_MOST_JSON_BYTES = 64 << 20
 _TOKENIZER_BYTES = 32 << 20
 _HEADERS_SECONDS = 45
 _PARALLEL_READS = 8
-_INDEX = "model.safetensors.index.json"
-# Configs, tokenizers and code; and sentence-transformers' modules, whose folders are numbered.
-_COMPANION = re.compile(
-    r"(additional_chat_templates/)?[^/]+\.(json|txt|model(\.v\d+)?|jinja|tiktoken|py)"
-    r"|\d+_\w+/[^/]+\.(json|safetensors|bin)"
-)
 
 
 def inspect_model(model: str, revision: str | None = None, draft: str | None = None) -> Report:
@@ -45,11 +46,10 @@ def inspect_model(model: str, revision: str | None = None, draft: str | None = N
 def read_model(model: str, revision: str | None = None) -> ModelFacts:
     files, quant = _open(model, revision)
     try:
-        weights = _weight_files(files)
-        if quant or (not weights and any(file.endswith(".gguf") for file in files.sizes)):
+        if quant or (not weight_files(files) and any(file.endswith(".gguf") for file in files.sizes)):
             facts = _read_gguf(files, quant)
         else:
-            facts = _read_checkpoint(files, weights)
+            facts = _read_checkpoint(files, model)
     except UnsupportedModel as error:
         message = f"{files.name} can't be served: {error}. Name a language model."
         raise InspectionError("ModelUnsupported", message) from error
@@ -87,37 +87,16 @@ def _cached(repo: str, revision: str) -> Folder:
 def _read_gguf(files: ModelFiles, quant: str | None) -> ModelFacts:
     shards = choose_shards(files, quant)
     try:
-        return gguf_facts(files, shards)
+        return with_projector(gguf_facts(files, shards), files)
     except UnsupportedModel:
         raise
     except ValueError as error:
-        raise _damaged(files, shards[0], str(error)) from error
+        raise damaged(files, shards[0], str(error)) from error
 
 
-def checkpoint_files(files: ModelFiles) -> list[str]:
-    """List the files of a repository that an engine needs."""
-    weights = _weight_files(files)
-    if not weights:
-        raise InspectionError("ModelUnsupported", f"{files.name} has no safetensors or PyTorch weights.")
-    return sorted({*(_indexed(files) or weights), *_companions(files)})
-
-
-def _companions(files: ModelFiles) -> list[str]:
-    # With a params.json, vLLM would look for Mistral's own copy of the weights.
-    return [file for file in files.sizes if _COMPANION.fullmatch(file) and file != "params.json"]
-
-
-def _weight_files(files: ModelFiles) -> list[str]:
-    """List one copy of the weights. A repository may hold several, in other formats and folders."""
-    top = sorted(file for file in files.sizes if "/" not in file)
-    for pattern in (r"model[-.].*safetensors", r"(?!adapter).*\.safetensors", r"pytorch_model.*\.bin"):
-        if found := [file for file in top if re.fullmatch(pattern, file)]:
-            return found
-    return []
-
-
-def _read_checkpoint(files: ModelFiles, weights: list[str]) -> ModelFacts:
-    if "config.json" not in files.sizes:
+def _read_checkpoint(files: ModelFiles, name: str) -> ModelFacts:
+    is_mistral = is_only_mistral(files)
+    if "config.json" not in files.sizes and not is_mistral:
         adapter = "adapter_config.json" in files.sizes
         fix = (
             "It is an adapter: merge it into its base model"
@@ -125,42 +104,35 @@ def _read_checkpoint(files: ModelFiles, weights: list[str]) -> ModelFacts:
             else "Name the folder or repository that has it"
         )
         raise InspectionError("ModelUnsupported", f"{files.name} has no config.json. {fix}.")
-    config = _read_json(files, "config.json")
+    config = read_json(files, MISTRAL_CONFIG if is_mistral else "config.json")
     if "hf_quant_config.json" in files.sizes and not config.get("quantization_config"):
-        config["quantization_config"] = _read_json(files, "hf_quant_config.json").get("quantization")
-    facts = with_purpose(facts_from_config(config, "embed" if has_pooling(files) else None), files)
-    if not weights:
+        config["quantization_config"] = read_json(files, "hf_quant_config.json").get("quantization")
+    facts = with_purpose(checkpoint_facts(config, name, task_in_files(files)), files)
+    if not weight_files(files):
         return facts  # A mirror may list no more than it was asked for.
 
     tensors = None
+    weights, companions = choose_copy(files, is_mistral)
     is_safetensors = weights[0].endswith(".safetensors")
     if is_safetensors:
         try:
-            weights = _indexed(files) or weights
             tensors = _read_headers(files, weights)
         except InspectionError as error:
             # A hub that won't serve the headers leaves the config, which is nearly as good.
             if isinstance(files, Folder) or error.reason == "ModelAccessDenied":
                 raise
-    own: Json = {"file_format": "safetensors" if is_safetensors else "pytorch"}
+    own: Json = {
+        "file_format": "mistral" if is_mistral else "safetensors" if is_safetensors else "pytorch",
+        "has_mistral_files": has_mistral_files(files),
+    }
     if all(map(files.sizes.get, weights)):
-        own["download_bytes"] = sum(files.sizes[file] or 0 for file in (*weights, *_companions(files)))
+        own["download_bytes"] = sum(files.sizes[file] or 0 for file in (*weights, *companions))
     elif tensors:
         # A mirror may list no sizes, and a config need not say that its files are float32.
         stored = sum(tensor.stored_bytes for tensor in tensors)
         own["download_bytes"] = max(facts.download_bytes, stored + _TOKENIZER_BYTES)
     facts = facts.model_copy(update=own)
     return with_tensors(facts, tensors) if tensors else facts
-
-
-def _indexed(files: ModelFiles) -> list[str]:
-    if _INDEX not in files.sizes:
-        return []
-    weight_map = _read_json(files, _INDEX).get("weight_map")
-    shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-    if missing := [shard for shard in shards if shard not in files.sizes]:
-        raise _damaged(files, missing[0][:100], "it is in the index, but missing")
-    return shards
 
 
 def _read_headers(files: ModelFiles, shards: list[str]) -> list[Tensor]:
@@ -172,24 +144,8 @@ def _read_headers(files: ModelFiles, shards: list[str]) -> list[Tensor]:
         try:
             return read_tensors(files, shard)
         except ValueError as error:
-            raise _damaged(files, shard, str(error)) from error
+            raise damaged(files, shard, str(error)) from error
 
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:
         by_name = {tensor.name: tensor for tensors in pool.map(read, shards) for tensor in tensors}
     return list(by_name.values())
-
-
-def _read_json(files: ModelFiles, file: str) -> Json:
-    try:
-        value = json.loads(files.read(file, 0, min(files.sizes[file] or _MOST_JSON_BYTES, _MOST_JSON_BYTES)))
-    except (ValueError, RecursionError) as error:
-        raise _damaged(files, file, "it is not JSON") from error
-    if not isinstance(value, dict):
-        raise _damaged(files, file, "it is not a JSON object")
-    return value
-
-
-def _damaged(files: ModelFiles, file: str, fault: str) -> InspectionError:
-    return InspectionError(
-        "ModelUnreadable", f"{file} of {files.name} can't be used: {fault}. Copy it again."
-    )

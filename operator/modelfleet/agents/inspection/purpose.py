@@ -5,20 +5,28 @@ from typing import Any
 
 from modelfleet.agents.inspection.files import ModelFiles
 from modelfleet.model.chat_style import style_of_template
-from modelfleet.model.facts import ModelFacts
+from modelfleet.model.facts import ModelFacts, Task
 from modelfleet.model.report import InspectionError
 
 _MOST_BYTES = 16 << 20
 
 
-def has_pooling(files: ModelFiles) -> bool:
+def task_in_files(files: ModelFiles) -> Task | None:
+    """Return the task that sentence-transformers' files give a model, if they give one."""
     modules = _json(files, "modules.json")
-    return isinstance(modules, list) and any(
-        isinstance(module, dict) and str(module.get("type")).endswith(".Pooling") for module in modules
-    )
+    listed = modules if isinstance(modules, list) else []
+    kinds = {str(module.get("type")).rpartition(".")[2] for module in listed if isinstance(module, dict)}
+    if "LogitScore" in kinds:
+        return "rerank"
+    return "embed" if "Pooling" in kinds else None
 
 
 def with_purpose(model: ModelFacts, files: ModelFiles) -> ModelFacts:
+    """Add what the tokenizer's files say: its own code, the tuned length and the chat template's style."""
+    tokenizer = _json(files, "tokenizer_config.json")
+    tokenizer = tokenizer if isinstance(tokenizer, dict) else {}
+    if tokenizer.get("auto_map") and (model.own_code != "optional" or "tokenizer.json" not in files.sizes):
+        model = model.model_copy(update={"own_code": "needed"})
     if model.task != "generate":
         # vLLM refuses a longer context than the one that the model was tuned for.
         longest = _field(files, "sentence_bert_config.json", "max_seq_length")
@@ -28,7 +36,7 @@ def with_purpose(model: ModelFacts, files: ModelFiles) -> ModelFacts:
     if "chat_template.jinja" in files.sizes:
         template = _text(files, "chat_template.jinja")
     else:
-        template = _field(files, "tokenizer_config.json", "chat_template")
+        template = tokenizer.get("chat_template") or _field(files, "chat_template.json", "chat_template")
     if isinstance(template, list):
         template = " ".join(str(each.get("template")) for each in template if isinstance(each, dict))
     if not template or not isinstance(template, str):
