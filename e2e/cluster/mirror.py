@@ -16,6 +16,8 @@ from e2e.cluster.host import ClusterError, cache_directory, locked, say
 from e2e.cluster.pods.hub import LISTING
 
 _SERVING_FILES = ["*.json", "*.jinja", "*.safetensors", "*.model", "*.txt"]
+# Folders hold other copies of the weights, except sentence-transformers' modules, such as 1_Pooling.
+_OTHER_COPIES = "[!0-9]*/*"
 
 
 def mirror_directory() -> Path:
@@ -32,13 +34,13 @@ def mirror_model(model: str, root: Path) -> None:
             return
         say(f"Downloading {model} for the cluster's hub mirror")
         try:
-            snapshot = Path(snapshot_download(model, allow_patterns=_SERVING_FILES, ignore_patterns="*/*"))
+            snapshot = Path(
+                snapshot_download(model, allow_patterns=_SERVING_FILES, ignore_patterns=_OTHER_COPIES)
+            )
         except Exception as error:  # The hub's, the HTTP client's and the disk's errors share no base.
             raise ClusterError(f"Could not download {model} from the hub: {error}") from error
         with _publishing(root, model, commit=snapshot.name) as folder:
-            for file in snapshot.iterdir():
-                if file.is_file():
-                    shutil.copyfile(file, folder / file.name)
+            shutil.copytree(snapshot, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def add_converted(model: str, file: str, write: Callable[[Path], None], root: Path) -> None:
@@ -79,6 +81,15 @@ def add_degraded_copy(model: str, original: str, root: Path) -> None:
                 (folder / file.name).write_bytes(content)
 
 
+def add_copy_with_template(model: str, original: str, template: str, root: Path) -> None:
+    """A mirrored model with another chat template."""
+    with locked("hub"), _publishing(root, model, hashlib.sha1(template.encode()).hexdigest()) as folder:
+        for file in (root / original).glob("[!.]*"):
+            shutil.copyfile(file, folder / file.name)
+        config = folder / "tokenizer_config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": template}))
+
+
 @contextmanager
 def _publishing(
     root: Path, model: str, commit: str, missing_bytes: Mapping[str, int] | None = None
@@ -88,11 +99,15 @@ def _publishing(
     folder.mkdir(parents=True, exist_ok=True)
     yield folder
     files = {}
-    for file in sorted(folder.glob("[!.]*")):
+    for file in sorted(folder.rglob("[!.]*")):
+        if file.is_dir():
+            file.chmod(0o755)
+            continue
+        name = file.relative_to(folder).as_posix()
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
-        size = file.stat().st_size + (missing_bytes or {}).get(file.name, 0)
-        files[file.name] = {"size": size, "sha256": digest}
+        size = file.stat().st_size + (missing_bytes or {}).get(name, 0)
+        files[name] = {"size": size, "sha256": digest}
         file.chmod(0o644)
     for parent in (folder, folder.parent):
         parent.chmod(0o755)

@@ -13,15 +13,15 @@ from e2e.cluster.pods import hub
 from e2e.stand_ins import LLAMA_70B_CONFIG
 
 COMMIT = "c0ffee" + "0" * 34
-FILES = {"config.json": b"{}", "model.safetensors": os.urandom(300_000)}
+FILES = {"config.json": b"{}", "1_Pooling/config.json": b"[]", "model.safetensors": os.urandom(300_000)}
 
 
 @pytest.fixture
 async def call(tmp_path, monkeypatch):
     """Calls a method of the client in a thread, as the mirror runs on this one."""
     snapshot, root = tmp_path / COMMIT, tmp_path / "mirror"
-    snapshot.mkdir()
     for name, content in FILES.items():
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
         (snapshot / name).write_bytes(content)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(mirror, "snapshot_download", lambda *_, **__: snapshot)
@@ -33,7 +33,7 @@ async def call(tmp_path, monkeypatch):
 
 
 def files_in(folder):
-    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*.*")}
 
 
 @pytest.mark.parametrize("revision", [None, "main", COMMIT])
