@@ -264,6 +264,21 @@ def test_given_cpu_memory_is_spent_to_the_byte():
     assert plan.max_model_len <= plan.kv_cache_tokens < 8192
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"hardware": {"cpu": {}}},
+        {"hardware": {"cpu": {}}, "engine": {"maxModelLen": 2048}},
+        {"hardware": {"cpu": {}}, "engine": {"maxModelLen": 2000}},
+    ],
+)
+def test_vllm_gets_a_page_beyond_its_context_as_it_will_not_start_without(fields):
+    traffic = {"concurrency": 1, "promptTokens": 100, "outputTokens": 100}
+    plan = size(SMOLLM, runtime="vllm", traffic=traffic, **fields).plan
+
+    assert plan.kv_cache_tokens >= plan.max_model_len + 128
+
+
 def test_planned_cpu_memory_follows_the_traffic():
     small, large = (
         size(SMOLLM, **CPU, traffic={"concurrency": n, "promptTokens": 200, "outputTokens": 56})

@@ -219,6 +219,7 @@ _PROFILE = _VllmProfile(
         *("--enable-lora", "--lora-modules", "--max-loras", "--max-lora-rank"),
     ),
     host_bytes_per_gpu=8 * GIB,
+    reserved_pages=1,  # Its "null block".
 )
 
 

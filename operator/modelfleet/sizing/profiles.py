@@ -59,6 +59,8 @@ class EngineProfile:
     paged: bool = True
     """Whether KV is taken as tokens come. If not, each request reserves the whole context."""
     page_tokens: int = 16
+    reserved_pages: int = 0
+    """The pages of the KV cache that the engine never gives to a request."""
     runs_on_amd: bool = True
     splits_by_layer: bool = False
     """Whether each GPU holds some of the layers, and not a share of every one."""
