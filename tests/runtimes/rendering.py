@@ -28,7 +28,8 @@ def shared_text(name):
 
 class Rendered:
     def __init__(self, runtime, checkpoint=LLAMA_8B, *, name="chat", values=None, draft=None, **fields):
-        model = "team/model:Q8_0" if "gguf" in RUNTIMES[runtime].profile.file_formats else "team/model"
+        reads_gguf = runtime in RUNTIMES and "gguf" in RUNTIMES[runtime].profile.file_formats
+        model = "team/model:Q8_0" if reads_gguf else "team/model"
         spec = Spec.model_validate({"model": model, "runtime": runtime, "hardware": ON_GPUS} | fields)
         facts = checkpoint
         if isinstance(checkpoint, dict):

@@ -189,7 +189,10 @@ class TargetFinder:
         """Return the model's facts, and the Job that they come from unless a revision already has them."""
         spec, refresh = self.desired.spec, self.desired.refresh
         known = next((r.data for r in self._in_use if r.data.has_model_of(spec, refresh)), None)
-        if known and known.planned_for.draft_source == spec.draft_source:
+        # Facts that an earlier release read don't say whether the model has layers for `mtp`.
+        wants_mtp = spec.engine.speculative and spec.engine.speculative.method == "mtp"
+        is_enough = known and (known.facts.mtp_layers or not wants_mtp)
+        if known and is_enough and known.planned_for.draft_source == spec.draft_source:
             return known.facts, None
         commit = known.facts.commit if known else None
         job = inspection_job(self.desired.owner, spec, refresh, commit, self.settings)

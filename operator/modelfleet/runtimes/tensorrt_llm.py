@@ -67,7 +67,7 @@ _LARGEST_FRACTION = 0.99
 class _TensorRtProfile(GpuOnlyProfile):
     def refusal(self, spec: Spec, model: ModelFacts) -> str | None:
         speculative, head = spec.engine.speculative, model.draft and model.draft.eagle
-        if speculative and speculative.method == "eagle" and not (head and head.version == 3):
+        if speculative and speculative.method == "eagle" and model.draft and not (head and head.version == 3):
             return "use engine.speculative with method eagle, unless the head is EAGLE-3's"
         return super().refusal(spec, model)
 

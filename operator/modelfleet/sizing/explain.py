@@ -85,7 +85,10 @@ def _model_assumptions(replica: ReplicaFit) -> Iterator[str]:
         and replica.profile.runs_own_code
         and not replica.setup.spec.trust_remote_code
     ):
-        yield "The runtime has code for this model, so the model's own is run only with trustRemoteCode."
+        yield (
+            "The model comes with Python code, but the runtime has its own for this family. If the model "
+            "fails to load, set trustRemoteCode: true, which passes --trust-remote-code."
+        )
     if replica.setup.uses_mtp:
         yield f"The weights include {format_bytes(model.mtp_bytes)} of multi-token prediction layers in all."
     if not model.weights_measured:
