@@ -1,4 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -42,19 +41,19 @@ def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
 
     # The default delay has kept both pods. Whichever goes when it is shortened has a stream.
     streams = open_a_stream_on_each_pod(service, long_tokens)
-    with ThreadPoolExecutor() as threads:
-        readers = [threads.submit(read_to_the_end, stream, long_tokens) for stream in streams.values()]
-        service.change(autoscaling={"scaleDownDelay": "1s"})
-        (leaving,) = service.wait_for(
-            "a pod to be removed",
-            lambda: [
-                p["metadata"]["name"] for p in service.engine_pods() if "deletionTimestamp" in p["metadata"]
-            ],
-        )
-        service.wait_for("SIGTERM to reach it", lambda: not service.is_healthy(leaving))
-        assert service.gauge(leaving, RUNNING) == 1
-        for reader in readers:
-            reader.result()
+    service.change(autoscaling={"scaleDownDelay": "1s"})
+    (leaving,) = service.wait_for(
+        "a pod to be removed",
+        lambda: [
+            p["metadata"]["name"] for p in service.engine_pods() if "deletionTimestamp" in p["metadata"]
+        ],
+    )
+    (staying,) = streams.keys() - {leaving}
+    assert service.gauge(staying, RUNNING) == 1
+    streams[staying].close()
+    service.wait_for("SIGTERM to reach it", lambda: not service.is_healthy(leaving))
+    assert service.gauge(leaving, RUNNING) == 1
+    read_to_the_end(streams[leaving], long_tokens)
 
     service.wait_for("the drained pod to exit", lambda: leaving not in service.pod_names())
     assert service.event_messages("LowLoad")
