@@ -83,6 +83,8 @@ def report_timing(stage: str, result: Result, limit: float) -> None:
             f" ({'meets' if share >= _AIM else 'misses'} the aim of {_AIM:.0%})" if stage == "16-bit" else ""
         )
         print(f"  batch 1: {found['step_seconds'] * 1000:.2f} ms a token, {share:.0%} of the limit{aim}")
+    if "self_check_seconds" in found:
+        print(f"  the start-up self-check passed in {found['self_check_seconds']:.1f} s")
     if "planned_kv_tokens" in found:
         print(
             f"  started in {found['start_seconds']:.0f} s with KV for {found['kv_tokens']:,} tokens "

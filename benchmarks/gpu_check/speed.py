@@ -12,6 +12,7 @@ from benchmarks.gpu_check.random_model import random_model
 from modelfleet_engine.backends.torch import sampler
 from modelfleet_engine.backends.torch.backend import TorchBackend
 from modelfleet_engine.backends.torch.devices import Device
+from modelfleet_engine.backends.torch.self_check import self_check
 from modelfleet_engine.backends.torch.startup import DEFAULT_UTILIZATION, worst_step
 from modelfleet_engine.scheduling.request import Request
 from modelfleet_engine.scheduling.scheduler import Scheduler, SchedulerLimits
@@ -61,6 +62,8 @@ def measure(
         return
     with closing(TorchBackend(parsed, weights, settings, device=device)) as backend:
         yield {"start_seconds": time.perf_counter() - start, "kv_tokens": backend.kv_pages * PAGE_TOKENS}
+        # The backend checks itself only on a GPU, so a rehearsal has to ask for it.
+        yield {"self_check_seconds": backend.runner.self_check_seconds or self_check(backend.runner)}
         if memory:
             _run_without_waiting(backend, device, worst_step(backend.runner))
             _run_without_waiting(backend, device, worst_step(backend.runner)[:1])

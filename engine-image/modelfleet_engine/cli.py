@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from modelfleet_engine.settings import EngineSettings, SpeculativeConfig
-from modelfleet_engine.spec.errors import StartupError
+from modelfleet_engine.spec.errors import SelfCheckError, StartupError
 from modelfleet_engine.spec.footprint import KV_CACHE_DTYPES, QUANTIZATIONS
 
 _MAX_SPECULATIVE_TOKENS = 64
@@ -217,6 +217,8 @@ def main() -> None:
         gc.freeze()  # Later collections pause the model loop, so they should skip these objects.
         gc.enable()
         failure = asyncio.run(serve(model, settings))
+    except SelfCheckError as error:
+        error.exit()
     except (StartupError, OSError) as error:
         _fail(str(error))
     except MemoryError:

@@ -15,7 +15,7 @@ from modelfleet_engine.scheduling.drafting import NgramDrafter, PlaceholderDraft
 from modelfleet_engine.scheduling.scheduler import Drafter, Scheduler, SchedulerLimits
 from modelfleet_engine.settings import EngineSettings, SpeculativeConfig
 from modelfleet_engine.spec.config import ModelConfig, parse_config
-from modelfleet_engine.spec.errors import StartupError
+from modelfleet_engine.spec.errors import SelfCheckError, StartupError
 from modelfleet_engine.spec.footprint import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,8 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         alone = replace(settings, speculation=None, tensor_parallel_size=1, kv_pages=backend.kv_pages)
         try:
             draft_backend = load_backend(draft.config, draft.weights(), alone)
+        except SelfCheckError:
+            raise  # Closing waits for the card, which may have faulted, and that error would hide this one.
         except BaseException:
             backend.close()
             raise

@@ -1,13 +1,37 @@
 """A stand-in for a GPU. Its tensors have shapes and no contents, so reading one is an error."""
 
 import weakref
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
+from torch.fx.experimental import _config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from modelfleet_engine.backends.torch.devices import CpuDevice, DeviceMemory
 from modelfleet_engine.backends.torch.kernels.launch import TritonOperations
+
+
+def ignore(*_, **__):
+    """A mock would keep its arguments, and their memory."""
+
+
+def without_self_check():
+    """The card has no results to compare."""
+    return mock.patch("modelfleet_engine.backends.torch.startup.self_check", ignore)
+
+
+@contextmanager
+def without_verdicts():
+    """The self-check makes every launch and allocation, and reads no result."""
+    package = "modelfleet_engine.backends.torch"
+    with (
+        mock.patch(f"{package}.comparisons.require_within", ignore),
+        mock.patch(f"{package}.self_check.require_within", ignore),
+        _config.patch(meta_nonzero_assume_all_nonzero=True),
+    ):
+        yield
 
 
 class StandInCard(CpuDevice, TorchDispatchMode):

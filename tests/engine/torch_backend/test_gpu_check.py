@@ -24,8 +24,11 @@ def test_a_failed_or_unfinished_check_fails(capsys):
 def test_the_report_gives_the_share_of_the_limit(capsys):
     found = {"1 x 128/128": 140.0, "step_seconds": 0.008, "step_bytes": 15e9}
     found |= {"start_seconds": 20, "kv_tokens": 400_000, "planned_kv_tokens": 390_000}
+    found |= {"self_check_seconds": 1.84}
     report_timing("16-bit", Result(found), limit=3e12)
-    assert "8.00 ms a token, 62% of the limit (misses the aim of 70%)" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "8.00 ms a token, 62% of the limit (misses the aim of 70%)" in report
+    assert "the start-up self-check passed in 1.8 s" in report
 
 
 @pytest.mark.slow
@@ -45,3 +48,4 @@ def test_it_needs_only_what_a_machine_for_torch_has(pytestconfig, tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("output tokens a second") == 4
+    assert "the start-up self-check passed in" in result.stdout

@@ -5,70 +5,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from modelfleet_engine.backends.torch.batches import BatchLimits, BatchPacker, Layout, graph_buckets
-from modelfleet_engine.backends.torch.devices import CpuDevice
-from modelfleet_engine.backends.torch.plain import PlainOperations
 from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk
 from modelfleet_engine.settings import SpeculativeConfig
 from tests.engine.models import generate
 from tests.engine.torch_backend.backends import TOKENS, mixed_requests, open_torch
-
-
-class Tape(TorchDispatchMode):
-    """Records calls with their very tensors and Python values, as a capture does."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        return self.record(function, args, kwargs or {})
-
-    def record(self, function, args, kwargs):
-        with _disable_current_modes():
-            result = function(*args, **kwargs)
-        assert not isinstance(result, int | float), "a capture can't read a tensor"
-        self.calls.append((function, args, kwargs, result))
-        return result
-
-    def replay(self):
-        for function, args, kwargs, first in self.calls:
-            for old, new in zip(tree_leaves(first), tree_leaves(function(*args, **kwargs)), strict=True):
-                if old is not None and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
-class RecordingCpuDevice(CpuDevice):
-    """A replay runs none of the engine's Python. Each operation stands for one kernel."""
-
-    def __init__(self):
-        super().__init__()
-        self.tape, self.replays = None, 0
-        self.operations = PlainOperations()
-        for name in ("rotate_and_store", "attend"):
-            setattr(self.operations, name, self._as_kernel(getattr(self.operations, name)))
-
-    def _as_kernel(self, operation):
-        return lambda *args: self.tape.record(operation, args, {}) if self.tape else operation(*args)
-
-    def recorder(self):
-        def record(work):
-            with Tape() as tape:
-                self.tape = tape
-                work()
-            self.tape = None
-
-            def replay():
-                self.replays += 1
-                tape.replay()
-
-            return replay
-
-        return record
+from tests.engine.torch_backend.recording import RecordingCpuDevice
 
 
 @pytest.mark.parametrize("most", [1, 2, 3, 7, 32, 100, 256, 1000, 5000])

@@ -15,13 +15,14 @@ from benchmarks.gpu_check.random_model import LLAMA_8B, random_model
 from modelfleet_engine.backends.torch.backend import TorchBackend
 from modelfleet_engine.backends.torch.devices import CpuDevice
 from modelfleet_engine.backends.torch.operations import Batch, HeadNorms, LayerCache, PackedMatrix, Rotation
+from modelfleet_engine.backends.torch.self_check import self_check
 from modelfleet_engine.scheduling.request import SamplingParams
 from modelfleet_engine.scheduling.step import Chunk
 from modelfleet_engine.settings import EngineSettings
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tests.engine.torch_backend.compiling import compiling_for, resources
-from tests.engine.torch_backend.stand_in_card import StandInCard
+from tests.engine.torch_backend.stand_in_card import StandInCard, without_self_check, without_verdicts
 
 # The interpreter is wrong for bfloat16 products. With few processors, nothing is split.
 INTERPRETED = [
@@ -49,18 +50,27 @@ def test_a_kernel_matches_its_reference(interpreted, name):
 
 
 def compile_model(capability, config, **flags):
-    """Starts one layer of a real shape, and checks that no later step needs another kernel."""
+    """Starts one layer of a real shape, and checks that no later step needs another kernel.
+
+    The self-check must launch every kernel that was compiled, and no other.
+    """
     card, chance = StandInCard(capability), random.Random(0)
     settings = EngineSettings(model="", max_num_seqs=24, max_num_batched_tokens=520, **flags)
     model = random_model(config | {"num_hidden_layers": 1, "vocab_size": 1000})
     with compiling_for(capability) as kernels:
-        runner = TorchBackend(*model, settings, device=card).runner
-        at_start = len(kernels)
+        with without_self_check():
+            runner = TorchBackend(*model, settings, device=card).runner
+        at_start = set(kernels)
+        kernels.clear()
+        runner.buckets = ()  # An eager step beside a graph would launch kernels without checking them.
+        with without_verdicts():
+            self_check(runner)
+        assert set(kernels) == at_start
         for _ in range(40):
             decoding = [Chunk((0,) * chance.randint(1, 3), 7, (0,), SamplingParams())] * chance.randint(0, 23)
             prompt = Chunk((0,) * chance.choice([1, 16, chance.randint(17, 450)]), 0, (0,) * 30, None)
             runner.logits(runner.pack([*decoding, prompt]))
-        assert len(kernels) == at_start
+        assert set(kernels) == at_start
     return list(kernels.values())
 
 

@@ -26,21 +26,17 @@ from modelfleet_engine.spec.errors import StartupError
 from tests.engine.models import QUANTIZED_VARIANTS, TINY, save_variant
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
-from tests.engine.torch_backend.stand_in_card import StandInCard
+from tests.engine.torch_backend.stand_in_card import StandInCard, ignore, without_self_check, without_verdicts
 
 GIB = 1 << 30
 ONE_LAYER = LLAMA_8B | {"num_hidden_layers": 1}
 SMALL = TINY | {"architectures": ["LlamaForCausalLM"]}
 
 
-def skip_launch(*_, **__):
-    """A mock would keep its arguments, and their memory."""
-
-
 @contextmanager
-def started(card, config, **flags):
+def started(card, config, self_check=without_self_check, **flags):
     settings = EngineSettings(model="", backend="torch", device="cuda", **flags)
-    with mock.patch("triton.runtime.jit.JITFunction.run", skip_launch), card:
+    with mock.patch("triton.runtime.jit.JITFunction.run", ignore), self_check(), card:
         yield TorchBackend(*random_model(config), settings, device=card)
 
 
@@ -79,6 +75,27 @@ def test_the_cache_fills_the_share_no_step_passes_it_and_the_plan_is_close(seqs,
     measured = 18 * GIB - gpu_footprint.SPARE_BYTES - gpu_footprint.weights_bytes(model) - cache_bytes
     # The estimate also covers what the stand-in can't see: the sort's workspace, and the graphs' pool.
     assert 0 < gpu_footprint.step_bytes(model, 1, seqs, step_tokens) - measured < 0.4 * GIB
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (SMALL, {"max_num_seqs": 2, "max_num_batched_tokens": 4}),
+        pytest.param(ONE_LAYER, {"max_num_seqs": 2, "quantization": "int4"}, marks=pytest.mark.slow),
+        pytest.param(
+            ONE_LAYER, {"max_num_batched_tokens": 512, "quantization": "int8"}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_the_self_check_fits_beside_a_full_cache_and_keeps_no_memory(config, flags):
+    outcomes = []
+    for self_check in (without_self_check, without_verdicts):
+        card = StandInCard(total_bytes=8 * GIB)
+        with started(card, config, self_check, gpu_memory_utilization=1, **flags) as backend:
+            outcomes.append((backend.kv_pages, card.live_bytes))
+    assert backend.runner.self_check_seconds
+    assert outcomes[0] == outcomes[1]
+    assert card.held_bytes == card.live_bytes
 
 
 def test_a_step_makes_as_many_calls_for_many_sequences_as_for_few_and_reads_no_tensor():

@@ -37,6 +37,10 @@ class LayerCache:
     """Only an int8 cache has scales. The shape is (pages, KV heads, tokens per page)."""
     value_scales: Tensor | None = None
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in vars(self).values() if tensor is not None]
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -48,6 +48,7 @@ class ModelRunner:
         hidden_shape = (max(self.buckets, default=0), sizes.hidden_size)
         self._hidden = torch.zeros(hidden_shape, dtype=device.dtype, device=device.torch_device)
         self._replays: dict[Layout, Work] = {}
+        self.self_check_seconds: float | None = None
 
     def record_graphs(self) -> None:
         """Captures a graph for each bucket. Call it before any request, because it writes to page 0."""
@@ -60,15 +61,18 @@ class ModelRunner:
 
     def logits(self, step: PackedStep) -> Tensor:
         """Queues a step on the device, and returns its logits without waiting for them."""
-        self._upload(step)
-        if replay := self._replays.get(step.layout):
-            replay()
-            hidden = self._hidden
-        else:
-            hidden = self.decoder.forward(step.layout.batch(self._inputs), self.cache)
+        hidden = self.hidden_states(step)
         if not step.logit_rows:
             return hidden.new_empty(0, self.limits.vocab_size)
         return self.decoder.logits(hidden.index_select(0, step.output_rows(self._inputs)))
+
+    def hidden_states(self, step: PackedStep, is_eager: bool = False) -> Tensor:
+        """Queues a step's forward pass, from its graph if it has one. The next replay reuses the result."""
+        self._upload(step)
+        if not is_eager and (replay := self._replays.get(step.layout)):
+            replay()
+            return self._hidden
+        return self.decoder.forward(step.layout.batch(self._inputs), self.cache)
 
     def close(self) -> None:
         """Frees the graphs, then the cache.

@@ -1,4 +1,4 @@
-"""Prepares a rank for its first request: loads the weights, measures the worst step, sizes the KV cache."""
+"""Prepares a rank for its first request: loads the weights, sizes the KV cache, and checks the card."""
 
 import logging
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from modelfleet_engine.backends.torch.decoder import Decoder
 from modelfleet_engine.backends.torch.devices import Device, DeviceMemory
 from modelfleet_engine.backends.torch.group import TensorParallelGroup
 from modelfleet_engine.backends.torch.runner import ModelRunner
+from modelfleet_engine.backends.torch.self_check import checking, self_check
 from modelfleet_engine.backends.torch.weights import WeightLoader
 from modelfleet_engine.model.decoder import DecoderWeights
 from modelfleet_engine.scheduling.pages import pages_for
@@ -47,10 +48,15 @@ def start_rank(
         weights = WeightLoader(config, settings.quantization, device, group).load(stored)
         decoder = Decoder(config, weights, device, group)
         dtype = _kv_cache_dtype(config.dimensions, settings, device)
-        room_bytes = _measured_room(decoder, settings, dtype, before) if before else None
+        with checking(decoder, "the kernels' warm-up"):
+            room_bytes = _measured_room(decoder, settings, dtype, before) if before else None
         pages = settings.kv_pages or _kv_pages(decoder, settings, dtype, room_bytes)
         runner = ModelRunner(decoder, settings, pages, dtype)
-        runner.record_graphs()
+        with checking(decoder, "the capture of CUDA graphs"):
+            runner.record_graphs()
+        if before:
+            # This comes last, so that it checks the graphs that will serve, and can't shrink the cache.
+            runner.self_check_seconds = self_check(runner)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"The model and its largest step don't fit on the {device.name}: {_SMALLER}. "

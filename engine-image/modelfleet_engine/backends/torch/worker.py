@@ -8,7 +8,7 @@ import threading
 import traceback
 from typing import Any
 
-from modelfleet_engine.spec.errors import StartupError
+from modelfleet_engine.spec.errors import SelfCheckError, StartupError
 
 
 def _read_messages(inbox: "queue.SimpleQueue[Any]") -> None:
@@ -40,11 +40,17 @@ def _serve(rank: int, store_file: str) -> None:
     group.leave()
 
 
-def main(rank: int, store_file: str) -> None:
+def main(rank: int, store_file: str, failure_pipe: int) -> None:
     status = 1
     try:
         _serve(rank, store_file)
         status = 0
+    except SelfCheckError as error:
+        error.print_traceback()
+        with open(failure_pipe, "w") as pipe:
+            pipe.write(error.cause)
+        # Rank 0 reports it, and ends this process. Exiting now would fail the others' collectives first.
+        threading.Event().wait()
     except StartupError as error:
         print(f"modelfleet-engine: error: rank {rank}: {error}", file=sys.stderr, flush=True)
     except Exception:
@@ -54,4 +60,4 @@ def main(rank: int, store_file: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

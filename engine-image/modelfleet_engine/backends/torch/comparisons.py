@@ -1,0 +1,188 @@
+"""Compares each of a device's operations with plain torch on the same device, on random inputs.
+
+The self-check runs these at the model's shapes, and `make gpu-check` at many others.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from modelfleet_engine.backends.torch.batches import BatchLimits, BatchPacker
+from modelfleet_engine.backends.torch.devices import Device
+from modelfleet_engine.backends.torch.operations import HeadNorms, LayerCache, PackedMatrix, Rotation
+from modelfleet_engine.backends.torch.plain import PlainOperations, expanded
+from modelfleet_engine.scheduling.pages import pages_for
+from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.spec.footprint import PAGE_TOKENS
+
+Spans = Sequence[tuple[int, int]]
+"""Each span is a chunk's first position and its number of tokens."""
+
+# These lie around the edges of pages, tiles and blocks of keys.
+MIXED_SPANS = ((0, 1), (15, 1), (5, 70), (16, 1), (200, 1), (61, 5), (0, 17), (127, 16))
+DECODING_SPANS = ((0, 1), (63, 1), (64, 1), (290, 1), (30, 3))
+
+# Each is a share of the largest value in a row. In 16 bits it is four roundings, of 2**-11 or 2**-8. Kernels
+# sum in float32, so a right one rounds only its result and, in attention, its operands. An int8 code may
+# round the other way, which is 1 in 127. In float32, the order of a sum matters more than one rounding.
+_TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.int8: 1.6e-2}
+_PLAIN = PlainOperations()
+_SLICE_WEIGHTS = 1 << 22
+_FEWEST_PRODUCT_TOKENS = 64
+
+
+class MismatchError(Exception):
+    """A result differs from its reference. The message is a phrase that follows the result's name."""
+
+
+class Heads(NamedTuple):
+    kv_heads: int
+    group: int
+    size: int
+
+
+def require_within(error: Tensor, tolerance: float) -> None:
+    """Raises MismatchError unless the relative error, a single number, is at most `tolerance`."""
+    if not error.isfinite():
+        raise MismatchError("gave NaN or infinity")
+    if (share := float(error)) > tolerance:
+        raise MismatchError(f"was off by {share:.2%}, where {tolerance:.2%} is allowed")
+
+
+class Comparisons:
+    """Each method runs one operation, and raises MismatchError if it is wrong.
+
+    `margin` multiplies the tolerances. The inputs are seeded, so a verdict is the same at every start.
+    """
+
+    def __init__(self, device: Device, margin: float = 1) -> None:
+        self._device = device
+        self._operations = device.operations
+        self._margin = margin
+        self._generator = torch.Generator().manual_seed(0)
+
+    def norm(self, size: int) -> None:
+        residual, weight = self._normal(5, size), self._uniform(size)
+        update, own_residual = self._normal(5, size).to(self._device.dtype), residual.clone()
+        actual = self._operations.add_and_normalise(own_residual, update, weight, 0.1)
+        self._require_close(actual, _PLAIN.add_and_normalise(residual, update, weight, 0.1))
+        self._require_close(own_residual, residual)
+
+    def gate(self, size: int) -> None:
+        gate_up = (4 * self._normal(3, 2 * size)).to(self._device.dtype)
+        self._require_close(self._operations.gate(gate_up), _PLAIN.gate(gate_up))
+
+    def store(self, heads: Heads, kv_dtype: torch.dtype, has_norms: bool = False) -> None:
+        slots = torch.tensor([17, -1, 0, 47, 16, -1], dtype=torch.int32, device=self._device.torch_device)
+        qkv = self._normal(len(slots), heads.kv_heads * (heads.group + 2) * heads.size).to(self._device.dtype)
+        qkv[2] = 0
+        angles = 7 * self._uniform(len(slots), heads.size // 2)
+        norms = HeadNorms(self._uniform(heads.size), self._uniform(heads.size), 0.1) if has_norms else None
+        inputs = (qkv, Rotation(angles.cos(), angles.sin()), norms, slots)
+        cache = self._cache(3, heads, kv_dtype)
+        own = LayerCache(*(tensor.clone() for tensor in cache.tensors))
+        actual = self._operations.rotate_and_store(*inputs, own)
+        self._require_close(actual, _PLAIN.rotate_and_store(*inputs, cache))
+        for written, expected in zip(own.tensors, cache.tensors, strict=True):
+            self._require_close(written, expected)
+
+    def attend(
+        self,
+        heads: Heads,
+        kv_dtype: torch.dtype,
+        spans: Spans,
+        window: int = 1 << 30,
+        buckets: Sequence[int] = (),
+    ) -> None:
+        page_count = sum(pages_for(start + count) for start, count in spans) + 1
+        free = iter((1 + torch.randperm(page_count - 1, generator=self._generator)).tolist())
+        chunks = [
+            Chunk((0,) * count, start, tuple(next(free) for _ in range(pages_for(start + count))), None)
+            for start, count in spans
+        ]
+        cache = self._cache(page_count, heads, kv_dtype)
+        # What no chunk has written must not be read, even to be multiplied by zero.
+        for stale in filter(torch.is_floating_point, cache.tensors):
+            stale[0] = torch.nan
+            for chunk in chunks:
+                stale[chunk.pages[-1], :, (chunk.end_position - 1) % PAGE_TOKENS + 1 :] = torch.nan
+        limits = BatchLimits(1 << 20, 1 << 20, 1 << 20, page_count, 1)
+        packer = BatchPacker(limits, self._operations.tile_tokens(heads.group, heads.size), buckets)
+        step = packer.pack(chunks)
+        values = torch.from_numpy(step.values)
+        shape = (step.layout.tokens, heads.kv_heads * heads.group, heads.size)
+        actual = self._normal(*shape).to(self._device.dtype)
+        expected = actual.to(torch.float32, copy=True)
+        self._operations.attend(actual, cache, step.layout.batch(values.to(actual.device)), window)
+
+        slots = step.layout.batch(values).slots.tolist()
+        for chunk in chunks:
+            page, offset = divmod(chunk.start_position, PAGE_TOKENS)
+            first = slots.index(chunk.pages[page] * PAGE_TOKENS + offset)
+            own = slice(first, first + len(chunk.token_ids))
+            expected[own] = _textbook_attention(expected[own], cache, chunk, window)
+        self._require_close(actual, expected)
+
+    def multiply(self, matrix: PackedMatrix, columns: int, token_counts: Sequence[int]) -> None:
+        inputs = self._normal(max(*token_counts, _FEWEST_PRODUCT_TOKENS), columns).to(self._device.dtype)
+        expected = _float32_product(inputs, matrix)
+        # A trained matrix has rows far larger than the rest, and each row's errors are in proportion to it.
+        # So an output is measured against the largest that the same row gave for any token.
+        scale = expected.abs().amax(0)
+        for tokens in token_counts:
+            self._require_close(self._operations.multiply(inputs[:tokens], matrix), expected[:tokens], scale)
+
+    def _require_close(self, actual: Tensor, expected: Tensor, scale: Tensor | None = None) -> None:
+        """Raises MismatchError unless each error is a small share of `scale`, or of its row's largest."""
+        expected = expected.float()
+        scale = expected.abs().amax(-1, keepdim=True) if scale is None else scale
+        # Below its smallest normal number, a type's rounding errors shrink no further.
+        least = torch.finfo(actual.dtype).smallest_normal if actual.is_floating_point() else 1
+        error = (actual - expected).abs_().div_(scale.clamp(min=least)).max()
+        require_within(error, self._margin * _TOLERANCES[actual.dtype])
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._device.torch_device)
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator).to(self._device.torch_device)
+
+    def _cache(self, pages: int, heads: Heads, kv_dtype: torch.dtype) -> LayerCache:
+        shape = (2, pages, heads.kv_heads, PAGE_TOKENS)
+        if kv_dtype != torch.int8:
+            return LayerCache(*self._normal(*shape, heads.size).to(kv_dtype))
+        codes = (254 * self._uniform(*shape, heads.size) - 127).round().to(kv_dtype)
+        return LayerCache(*codes, *(0.01 + 0.02 * self._uniform(*shape)))
+
+
+def _textbook_attention(queries: Tensor, cache: LayerCache, chunk: Chunk, window: int) -> Tensor:
+    """Computes one sequence's attention directly, in float32 and without tiles."""
+    pages = torch.tensor(chunk.pages, device=queries.device)
+
+    def context(pool: Tensor, scales: Tensor | None) -> Tensor:
+        values = pool[pages].float() * (1 if scales is None else scales[pages][..., None])
+        return values.transpose(0, 1).flatten(1, 2)[:, : chunk.end_position]
+
+    keys, values = context(cache.keys, cache.key_scales), context(cache.values, cache.value_scales)
+    grouped = torch.unflatten(queries, 1, (len(keys), -1))
+    scores = torch.einsum("thgd,hkd->hgtk", grouped, keys) / queries.shape[2] ** 0.5
+    positions = torch.arange(chunk.end_position, device=queries.device)
+    distance = positions[chunk.start_position :, None] - positions
+    weights = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(-1)
+    return torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1, 2)
+
+
+def _float32_product(inputs: Tensor, matrix: PackedMatrix) -> Tensor:
+    """Multiplies by the weights as the inputs' type rounds them, expanding a few rows at a time."""
+    (tokens, columns), row_count = inputs.shape, len(matrix.codes)
+    floats, step = inputs.float(), max(1, _SLICE_WEIGHTS // columns)
+    product = floats.new_empty(tokens, row_count)
+    for start in range(0, row_count, step):
+        rows = slice(start, start + step)
+        zeros = None if matrix.zeros is None else matrix.zeros[:, rows]
+        part = replace(matrix, codes=matrix.codes[rows], scales=matrix.scales[:, rows], zeros=zeros)
+        product[:, rows] = floats @ expanded(part)[:, :columns].to(inputs.dtype).float().T
+    return product

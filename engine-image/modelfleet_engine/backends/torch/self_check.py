@@ -1,0 +1,159 @@
+"""Checks a rank's kernels and graphs on its card, before the engine serves."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from modelfleet_engine.backends.torch.batches import SHORT_CHUNK_TOKENS, graph_buckets
+from modelfleet_engine.backends.torch.comparisons import (
+    DECODING_SPANS,
+    MIXED_SPANS,
+    Comparisons,
+    Heads,
+    MismatchError,
+    require_within,
+)
+from modelfleet_engine.backends.torch.decoder import Decoder
+from modelfleet_engine.backends.torch.operations import PackedMatrix
+from modelfleet_engine.backends.torch.runner import ModelRunner
+from modelfleet_engine.scheduling.step import Chunk
+from modelfleet_engine.spec import gpu_footprint
+from modelfleet_engine.spec.errors import SelfCheckError
+
+log = logging.getLogger(__name__)
+
+# Refusing a healthy card costs its user the engine, and a broken kernel is off by far more than this.
+_MARGIN = 2
+# A replay and an eager step launch the same kernels on the same numbers, so they should be equal. But cuBLAS
+# and NCCL may sum in another order under capture, and every layer then adds its roundings to the difference.
+_GRAPH_TOLERANCE = 0.1
+# With this many programs, attention splits no context on a card of fewer than 256 multiprocessors.
+_CROWD_PROGRAMS = 512
+_SHORT_WINDOW = 21
+_COMMON_TOKENS = 1000
+_CAUSE_CHARACTERS = 200
+
+
+def self_check(runner: ModelRunner) -> float:
+    """Returns the seconds that the check took, or raises SelfCheckError.
+
+    Every rank must call it before any request, since it runs collectives and borrows pages of the KV cache.
+    """
+    decoder, start = runner.decoder, time.perf_counter()
+    _check_kernels(runner)
+    for tokens in sorted({min(size, runner.kv_pages * SHORT_CHUNK_TOKENS) for size in runner.buckets}):
+        with checking(decoder, f"the CUDA graph for a batch of {tokens}"):
+            _check_graph(runner, tokens)
+    with checking(decoder, "the wait for the other ranks"):
+        # A rank that has failed never gets here, so no other goes on to serve.
+        decoder.group.all_min(0, decoder.device.torch_device)
+    decoder.device.release_cache()
+    seconds = time.perf_counter() - start
+    if not decoder.group.rank:
+        log.info("The GPU self-check passed in %.1f s", seconds)
+    return seconds
+
+
+@contextmanager
+def checking(decoder: Decoder, subject: str) -> Iterator[None]:
+    """Turns a wrong result or an error into a SelfCheckError about `subject`.
+
+    Running out of memory is left as it is, because the flags are at fault and the card is not.
+    """
+    group = decoder.group
+    where = f"on the {decoder.device.name}" + (f" of rank {group.rank}" if group.size > 1 else "")
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except MismatchError as error:
+        raise SelfCheckError(f"{where}, {subject} {error}") from None
+    except Exception as error:
+        raise SelfCheckError(f"{where}, {subject} could not run ({_cause(error)})") from error
+
+
+def _cause(error: BaseException) -> str:
+    """Returns one line on the innermost error. Triton's compiler wraps errors, and quotes source in them."""
+    while error.__cause__:
+        error = error.__cause__
+    line = str(getattr(error, "error_message", None) or error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line.partition('. ')[0][:_CAUSE_CHARACTERS]}".rstrip(".: ")
+
+
+def _check_kernels(runner: ModelRunner) -> None:
+    """Runs the forms of each kernel that this model's steps use, so that no other has to be compiled."""
+    decoder, step_tokens = runner.decoder, runner.limits.step_tokens
+    shard = gpu_footprint.shard(decoder.config.dimensions, decoder.group.size)
+    heads = Heads(shard.kv_heads, shard.heads // shard.kv_heads, shard.head_dim)
+    comparisons, kv_dtype = Comparisons(decoder.device, _MARGIN), runner.cache[0].keys.dtype
+    with checking(decoder, "the norm kernel"):
+        comparisons.norm(shard.hidden_size)
+    with checking(decoder, "the activation kernel"):
+        comparisons.gate(shard.intermediate_size)
+    with checking(decoder, "the kernel that writes the KV cache"):
+        comparisons.store(heads, kv_dtype, shard.qk_norm)
+    with checking(decoder, "the attention kernel"):
+        mixed = [span for span in MIXED_SPANS if span[1] <= step_tokens]
+        crowd = [(at % 40, 1) for at in range(min(-(-_CROWD_PROGRAMS // heads.kv_heads), step_tokens))]
+        comparisons.attend(heads, kv_dtype, DECODING_SPANS, buckets=runner.buckets)
+        comparisons.attend(heads, kv_dtype, mixed)
+        comparisons.attend(heads, kv_dtype, crowd)
+        if any(decoder.config.sliding_windows):
+            comparisons.attend(heads, kv_dtype, mixed, _SHORT_WINDOW)
+    token_counts = graph_buckets(min(step_tokens, gpu_footprint.EXPAND_FROM_TOKENS))
+    for matrix, columns in _distinct_packed_matrices(decoder):
+        with checking(decoder, f"the kernel for {matrix.kind} weights"):
+            comparisons.multiply(matrix, columns, token_counts)
+
+
+def _distinct_packed_matrices(decoder: Decoder) -> list[tuple[PackedMatrix, int]]:
+    """Returns one of the model's quantised matrices of each shape and format, with its inputs' width."""
+    shard = gpu_footprint.shard(decoder.config.dimensions, decoder.group.size)
+    return list(
+        {
+            (matrix.kind, matrix.codes.shape, matrix.group_columns, columns): (matrix, columns)
+            for layer in decoder.weights.layers
+            for projection, columns in (
+                (layer.qkv, shard.hidden_size),
+                (layer.attention_output, shard.heads * shard.head_dim),
+                (layer.gate_up, shard.hidden_size),
+                (layer.down, shard.intermediate_size),
+            )
+            for matrix, _ in projection.parts
+            if isinstance(matrix, PackedMatrix)
+        }.values()
+    )
+
+
+def _check_graph(runner: ModelRunner, tokens: int) -> None:
+    """Runs one step eagerly and from its graph, with other tokens and pages than the graph was captured on.
+
+    It uses the last pages of the cache, whose offsets are the largest, and leaves them zeroed.
+    """
+    # Many of a vocabulary's last tokens were never trained.
+    ids = [1 + (7 * tokens + at) % min(runner.limits.vocab_size - 1, _COMMON_TOKENS) for at in range(tokens)]
+    chunks = [
+        Chunk(tuple(ids[start : start + SHORT_CHUNK_TOKENS]), 0, (runner.kv_pages - 1 - index,), None)
+        for index, start in enumerate(range(0, tokens, SHORT_CHUNK_TOKENS))
+    ]
+    step, pages = runner.pack(chunks), slice(-len(chunks), None)
+
+    def clear_pages() -> None:
+        for layer in runner.cache:
+            for tensor in layer.tensors:
+                tensor[pages].zero_()
+
+    def run(is_eager: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden = runner.hidden_states(step, is_eager)[:tokens].to(torch.float32, copy=True)
+        # The first layer's keys show a stale token, position or page even if the outputs happen to be alike.
+        keys = runner.cache[0].keys[pages].to(torch.float32, copy=True)
+        clear_pages()
+        return hidden, keys
+
+    clear_pages()
+    norm = torch.linalg.vector_norm
+    for expected, actual in zip(run(is_eager=True), run(is_eager=False), strict=True):
+        require_within(norm(actual - expected) / norm(expected).clamp(min=1e-30), _GRAPH_TOLERANCE)
