@@ -1,9 +1,10 @@
-"""GPUs that the node only advertises, and the engine image that runs on the CPU in their place."""
+"""GPUs that the node only advertises, and the images that run on the CPU in their place."""
 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from e2e.cluster.base import Cluster, Image
 from e2e.cluster.images import content_tag, image_name
@@ -15,10 +16,16 @@ SMALL_REQUESTS = {"resources": {"requests": {"cpu": "100m", "memory": "256Mi", "
 _MEMORY_MIB = {"NVIDIA-L4": 23034, "NVIDIA-L40S": 46068}
 
 
-def provide_stand_in_image(cluster: Cluster, image_tag: str) -> str:
+def provide_stand_in_image(
+    cluster: Cluster, image_tag: str, variant: Literal["failing", "vllm"] | None = None
+) -> str:
+    """Put a stand-in on the node: for the GPU engine, for one whose self-check fails, or for vLLM."""
     context = Path(__file__).parent / "gpu_stand_in_image"
-    name = image_name("gpu-stand-in", f"{image_tag}-{content_tag(context)}")
-    cluster.provide(Image(name, "Dockerfile", {"ENGINE": image_name("engine", image_tag)}), context)
+    name = image_name(
+        f"gpu-stand-in-{variant}" if variant else "gpu-stand-in", f"{image_tag}-{content_tag(context)}"
+    )
+    dockerfile = f"{variant}.Dockerfile" if variant else "Dockerfile"
+    cluster.provide(Image(name, dockerfile, {"ENGINE": image_name("engine", image_tag)}), context)
     return name
 
 
