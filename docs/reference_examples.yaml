@@ -5,6 +5,12 @@ spec:
   model: Qwen/Qwen3-8B
 ---
 spec:
+  model: s3://models/qwen3-8b
+---
+spec:
+  model: oci://registry.example.com/models/qwen3-8b:v1
+---
+spec:
   model: pvc://models/qwen3-8b
 ---
 spec:
@@ -12,6 +18,9 @@ spec:
 ---
 spec:
   tokenSecretRef: {name: hf, key: token}
+---
+spec:
+  sourceSecretRef: {name: storage}
 ---
 spec:
   runtime: vllm

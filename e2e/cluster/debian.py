@@ -42,6 +42,11 @@ def containerd_directory() -> Path:
     return _unpacked("containerd")
 
 
+def docker_registry() -> Path:
+    """The program of the OCI registry that CNCF's Distribution makes. Its package would start a service."""
+    return _unpacked("docker-registry") / "docker-registry"
+
+
 def promtool() -> Path:
     """conda-forge's Prometheus comes without it, and only newer releases package it on its own."""
     if installed := shutil.which("promtool"):

@@ -12,5 +12,5 @@ def hub(monkeypatch, tmp_path):
         for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE"):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-token"))
-        monkeypatch.setattr("modelfleet.agents.inspection.hub._RETRY_PAUSES_SECONDS", (0, 0))
+        monkeypatch.setattr("modelfleet.agents.sources.hub._RETRY_PAUSES_SECONDS", (0, 0))
         yield hub

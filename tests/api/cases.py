@@ -7,6 +7,9 @@ ACCEPTED = [
     {"model": "gpt2"},
     {"model": "unsloth/Qwen3-8B-GGUF:Q4_K_M"},
     {"model": "https://huggingface.co/Qwen/Qwen3-8B/tree/main"},
+    {"model": "hf://team/model@v2/runs/checkpoint-500"},
+    {"model": "s3://models/llama/3.1/", "sourceSecretRef": {"name": "storage"}},
+    {"model": f"oci://registry.example:5000/team/llama:v1@sha256:{'a' * 64}//models/tuned"},
     {"model": "pvc://models"},
     {"model": "pvc://models/llama/.cache/3.1/", "revision": "second copy"},
     MODEL | {"traffic": None, "revision": None},
@@ -33,7 +36,11 @@ ACCEPTED = [
 # Each with words that both refusals must hold.
 REFUSED = [
     ({}, "spec.model"),
-    ({"model": "s3://bucket/model"}, "other schemes"),
+    ({"model": "gs://bucket/model"}, "other schemes"),
+    ({"model": "s3://bucket/../model"}, "s3://bucket/path"),
+    ({"model": "a/b/../c"}, "hub id"),
+    ({"model": "oci://registry.example"}, "oci://registry/repo:tag"),
+    ({"model": "oci://user:password@registry.example/a"}, "oci://registry/repo:tag"),
     ({"model": "https://example.com/a/b"}, "other schemes"),
     ({"model": "--trust-remote-code"}, "hub id"),
     ({"model": "/etc"}, "hub id"),

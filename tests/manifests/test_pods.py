@@ -132,3 +132,13 @@ def test_a_setting_that_contradicts_the_plan_is_refused_with_the_field_to_use(fi
     spec = spec_of(runtime="vllm", **fields)
     with pytest.raises(Unplannable, match=advice):
         check_spec(spec, SETTINGS)
+
+
+@pytest.mark.parametrize("model", ["s3://bucket/llama", "oci://r.test:5000/llama:v1"])
+def test_a_sources_secret_reaches_the_job_and_the_download_but_not_the_engine(model):
+    fields = {"model": model, "sourceSecretRef": {"name": "storage"}, "runtime": "vllm"}
+    pod, job = pod_of(**fields), job_of(**fields)["spec"]["template"]["spec"]
+    (download,), (engine,) = pod["initContainers"], pod["containers"]
+    assert ["'storage'" in str(each) for each in (job["containers"][0], download)] == [True, True]
+    assert "'storage'" not in str(engine)
+    assert f"--into={engine['args'][0]}" in download["args"]

@@ -73,25 +73,29 @@ spec:
           spec:
             properties:
               model:
-                description: 'The model to serve: a Hugging Face id such as `Qwen/Qwen3-8B`, or `pvc://claim/path`
-                  for files on a
+                description: 'The model to serve: a Hugging Face id such as `Qwen/Qwen3-8B`, which a subfolder or
+                  a GGUF file may
 
-                  volume. For GGUF, a suffix such as `:Q4_K_M` picks the file.'
+                  follow; `s3://bucket/path`; `oci://registry/repo:tag`; or `pvc://claim/path` for files on a volume.
+                  For
+
+                  GGUF, a suffix such as `:Q4_K_M` picks the file.'
                 maxLength: 512
                 type: string
                 x-kubernetes-validations:
-                - message: must be a hub id such as Qwen/Qwen3-8B, or pvc://claim/path; other schemes are not supported
-                  rule: self.matches(r'^(?:([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?(?::[A-Za-z0-9_][A-Za-z0-9._-]*)?)|https://(?:huggingface[.]co|hf[.]co)/([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?)(?:/(?:tree|blob)/([A-Za-z0-9_][A-Za-z0-9._-]*)(?:/[^?#]*)?)?/?(?:[?#].*)?|pvc://([a-z0-9][a-z0-9.-]*)((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?)$')
+                - message: must be a hub id such as Qwen/Qwen3-8B, s3://bucket/path, oci://registry/repo:tag or
+                    pvc://claim/path; other schemes are not supported
+                  rule: self.matches(r'^(?:(?:hf://|hf[.]co/|huggingface[.]co/)?([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?)(?:@([A-Za-z0-9_][A-Za-z0-9._-]*))?((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?(?::([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*))?|https://(?:huggingface[.]co|hf[.]co)/([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?)(?:/(tree|blob|resolve)/([A-Za-z0-9_][A-Za-z0-9._-]*)(/[^?#]*)?)?/?(?:[?#].*)?|pvc://([a-z0-9][a-z0-9.-]*)((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?|s3://([A-Za-z0-9_][A-Za-z0-9._-]*)((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?(?::([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*))?|oci://([a-z0-9][a-z0-9.-]*(?::[0-9]+)?)((?:/[a-z0-9][a-z0-9._-]*)+)(?::([A-Za-z0-9_][A-Za-z0-9._-]*))?(?:@(sha256:[0-9a-f]{64}))?(?:/((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*))?)$')
               revision:
                 maxLength: 253
                 type: string
                 x-kubernetes-validations:
                 - message: must be a branch, a tag or a commit
                   rule: self.matches(r'^[^-\s][^\n]*$')
-                description: 'The model''s branch, tag or commit, which is resolved to a commit once. Defaults to
-                  `main`. For a
+                description: 'The model''s branch, tag, commit or digest, which is resolved once. On the hub it
+                  defaults to `main`.
 
-                  `pvc://` model it may be any text, and changing it starts a rollout.'
+                  For a `pvc://` or `s3://` model it may be any text, and changing it starts a rollout.'
               tokenSecretRef:
                 properties:
                   name:
@@ -109,6 +113,22 @@ spec:
                 - name
                 type: object
                 description: The Secret that holds a Hugging Face token, which gated and private models need.
+              sourceSecretRef:
+                properties:
+                  name:
+                    description: The name of a Secret in the service's namespace.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations: &id001
+                    - message: 'must be a Kubernetes name: lower case, digits, - and .'
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required: &id002
+                - name
+                type: object
+                description: 'The Secret that opens the model''s source: `AWS_*` variables for `s3://`, or a pull
+                  secret for `oci://`.
+
+                  Without it, pods use their own identity and `pod.imagePullSecrets`.'
               runtime:
                 enum:
                 - bundled
@@ -319,9 +339,9 @@ spec:
                         maxLength: 512
                         type: string
                         x-kubernetes-validations:
-                        - message: must be a hub id such as Qwen/Qwen3-8B, or pvc://claim/path; other schemes are
-                            not supported
-                          rule: self.matches(r'^(?:([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?(?::[A-Za-z0-9_][A-Za-z0-9._-]*)?)|https://(?:huggingface[.]co|hf[.]co)/([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?)(?:/(?:tree|blob)/([A-Za-z0-9_][A-Za-z0-9._-]*)(?:/[^?#]*)?)?/?(?:[?#].*)?|pvc://([a-z0-9][a-z0-9.-]*)((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?)$')
+                        - message: must be a hub id such as Qwen/Qwen3-8B, s3://bucket/path, oci://registry/repo:tag
+                            or pvc://claim/path; other schemes are not supported
+                          rule: self.matches(r'^(?:(?:hf://|hf[.]co/|huggingface[.]co/)?([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?)(?:@([A-Za-z0-9_][A-Za-z0-9._-]*))?((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?(?::([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*))?|https://(?:huggingface[.]co|hf[.]co)/([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[A-Za-z0-9_][A-Za-z0-9._-]*)?)(?:/(tree|blob|resolve)/([A-Za-z0-9_][A-Za-z0-9._-]*)(/[^?#]*)?)?/?(?:[?#].*)?|pvc://([a-z0-9][a-z0-9.-]*)((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?|s3://([A-Za-z0-9_][A-Za-z0-9._-]*)((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*)/?(?::([A-Za-z0-9_][A-Za-z0-9._-]*(?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*))?|oci://([a-z0-9][a-z0-9.-]*(?::[0-9]+)?)((?:/[a-z0-9][a-z0-9._-]*)+)(?::([A-Za-z0-9_][A-Za-z0-9._-]*))?(?:@(sha256:[0-9a-f]{64}))?(?:/((?:/[.]?[A-Za-z0-9_-][A-Za-z0-9._+@=-]*)*))?)$')
                         description: The draft model or EAGLE head, written like `spec.model`. Only `draft` and
                           `eagle` take one.
                     required:
@@ -634,11 +654,8 @@ spec:
                           description: The name of a Secret in the service's namespace.
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations:
-                          - message: 'must be a Kubernetes name: lower case, digits, - and .'
-                            rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
-                      required:
-                      - name
+                          x-kubernetes-validations: *id001
+                      required: *id002
                       type: object
                     maxItems: 16
                     type: array

@@ -1,15 +1,20 @@
-"""Copies what an engine needs of a hub repository into a store."""
+"""Copies what an engine needs of a source into a store."""
 
 import re
 import shutil
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from modelfleet.agents.inspection.gguf_choice import choose_shards
-from modelfleet.agents.inspection.hub import HubRepository
 from modelfleet.agents.inspection.weights import checkpoint_files, is_only_mistral
-from modelfleet.agents.store import Corrupt, Store
+from modelfleet.agents.pruning import Pruner
+from modelfleet.agents.sources.checksum import Corrupt
+from modelfleet.agents.sources.opening import open_source
+from modelfleet.agents.sources.remote import PASSING_REASONS, RemoteFiles
+from modelfleet.agents.store import Store
+from modelfleet.api.source import RemoteSource
 from modelfleet.api.units import format_bytes
 from modelfleet.model.report import InspectionError
 
@@ -19,40 +24,36 @@ _PROGRESS_SECONDS = 10
 
 
 def download(
-    repo: str,
-    revision: str,
-    gguf: str | None,
-    store: Store,
-    projector: str | None = None,
-    mistral: bool = False,
+    source: RemoteSource, store: Store, pruner: Pruner | None, projector: str | None, mistral: bool
 ) -> None:
     """Download the files that the store lacks, and mark it complete.
 
-    `gguf` selects one GGUF model by its file's name or its quantisation. A quantisation also gets a link
-    named `QUANT.gguf`. `projector` is a file to take with it. `mistral` selects Mistral's own format.
+    A GGUF model that the source names by its quantisation also gets a link named `QUANT.gguf`.
+    `projector` is a file to take with it. `mistral` selects Mistral's own format.
     """
-    hub = HubRepository(repo, revision)
-    files = choose_shards(hub, gguf) if gguf else checkpoint_files(hub, mistral or is_only_mistral(hub))
-    if projector and projector not in hub.sizes:
-        raise InspectionError("ModelNotFound", f"{repo} has no file {projector}.")
+    remote, gguf = open_source(source), source.gguf
+    files = (
+        choose_shards(remote, gguf) if gguf else checkpoint_files(remote, mistral or is_only_mistral(remote))
+    )
+    if projector and projector not in remote.sizes:
+        raise InspectionError("ModelNotFound", f"{remote.name} has no file {projector}.")
     files += [projector] if projector else []
     if unsafe := next((file for file in files if re.search(r"^/|(^|/)\.\.(/|$)", file)), None):
-        raise InspectionError("ModelUnreadable", f"The hub lists {unsafe[:100]!r}, which is outside {repo}.")
-    missing = [file for file in files if not store.has(file, hub.sizes[file])]
-    total_bytes = sum(hub.sizes[file] or 0 for file in missing)
-    needed_bytes = total_bytes - sum(map(store.held_bytes, missing))
-    if needed_bytes > (free_bytes := shutil.disk_usage(store.folder).free):
         raise InspectionError(
-            "ModelUnreadable",
-            f"{repo} needs {format_bytes(needed_bytes)} more, and the volume has {format_bytes(free_bytes)} "
-            "free. Make room on it, or name a larger claim in modelCache.",
+            "ModelUnreadable", f"{remote.name} lists {unsafe[:100]!r}, which is outside it."
         )
+    missing = [file for file in files if not store.has(file, remote.sizes[file])]
+    total_bytes = sum(remote.sizes[file] or 0 for file in missing)
+    _ensure_room(remote.name, total_bytes - sum(map(store.held_bytes, missing)), store, pruner)
 
-    print(f"Downloading {len(missing)} files of {repo}", flush=True)
+    print(f"Downloading {len(missing)} files of {remote.name}", flush=True)
     of_all = f" of {format_bytes(total_bytes)}" if total_bytes else ""  # A mirror may list no sizes.
-    copier = _Copier(hub, store)
+    batches: dict[object, list[str]] = defaultdict(list)
+    for file in missing:
+        batches[remote.archives.get(file, file)].append(file)
+    copier = _Copier(remote, store)
     with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-        pending = {pool.submit(copier.copy, file) for file in missing}
+        pending = {pool.submit(copier.copy, batch) for batch in batches.values()}
         try:
             while pending:
                 done, pending = wait(pending, _PROGRESS_SECONDS, FIRST_EXCEPTION)
@@ -65,26 +66,40 @@ def download(
     store.finish(files, {f"{gguf}.gguf": files[0]} if gguf and not gguf.endswith(".gguf") else {})
 
 
+def _ensure_room(name: str, needed_bytes: int, store: Store, pruner: Pruner | None) -> None:
+    if pruner and needed_bytes > shutil.disk_usage(store.folder).free:
+        pruner.make_room(needed_bytes, store.folder)
+    if needed_bytes > (free_bytes := shutil.disk_usage(store.folder).free):
+        raise InspectionError(
+            "DiskFull",
+            f"{name} needs {format_bytes(needed_bytes)} more, and the volume has {format_bytes(free_bytes)} "
+            "free. Make room on it, or name a larger claim in modelCache.",
+        )
+
+
 class _Stopped(Exception):
     """This file's download was stopped because another has failed."""
 
 
 class _Copier:
-    def __init__(self, hub: HubRepository, store: Store) -> None:
-        self._hub, self._store = hub, store
+    def __init__(self, remote: RemoteFiles, store: Store) -> None:
+        self._remote, self._store = remote, store
         self.stopping = threading.Event()
 
-    def copy(self, file: str) -> None:
-        """Download one file, with retries. A try that gets further than any before it resets the count."""
-        hub, failures, furthest_bytes = self._hub, 0, 0
+    def copy(self, batch: list[str]) -> None:
+        """Download one file or one archive's files, with retries.
+
+        A try that gets further than any before it resets the count.
+        """
+        failures, furthest_bytes = 0, 0
         while not self.stopping.is_set():
             try:
-                self._store.add(file, hub.sizes[file], hub.sha256.get(file), lambda at: self._read(file, at))
+                self._try(batch)
                 return
             except (Corrupt, InspectionError) as error:
-                if isinstance(error, InspectionError) and error.reason != "HubUnreachable":
+                if isinstance(error, InspectionError) and error.reason not in PASSING_REASONS:
                     raise
-                if (held_bytes := self._store.held_bytes(file)) > furthest_bytes:
+                if (held_bytes := sum(map(self._store.held_bytes, batch))) > furthest_bytes:
                     failures, furthest_bytes = 0, held_bytes
                 if failures == len(_RETRY_PAUSES_SECONDS):
                     raise
@@ -92,8 +107,20 @@ class _Copier:
                 self.stopping.wait(_RETRY_PAUSES_SECONDS[failures])
                 failures += 1
 
-    def _read(self, file: str, start: int) -> Iterator[bytes]:
-        for chunk in self._hub.stream(file, start):
+    def _try(self, batch: list[str]) -> None:
+        remote, store, first = self._remote, self._store, batch[0]
+        if not (archive := remote.archives.get(first)):
+            checksum = remote.checksum(first)
+            store.add(
+                first, remote.sizes[first], checksum, lambda at: self._watched(remote.stream(first, at))
+            )
+            return
+        while wanted := [file for file in batch if not store.has(file, remote.sizes[file])]:
+            unpacked = ((file, self._watched(chunks)) for file, chunks in archive.unpack(wanted))
+            store.add_together(unpacked, remote.sizes)
+
+    def _watched(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
             if self.stopping.is_set():
                 raise _Stopped
             yield chunk

@@ -11,22 +11,32 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
+from modelfleet.agents.sources.checksum import Checksum, Corrupt, Verifier
+
+LOCK = ".lock"
+RECEIPT_PREFIX = ".complete-"
+MARK = ".modelfleet-prunable"
+"""Lies in a cache's folder that may be pruned. Its time is when a pod last started on the folder."""
+
 _READ_BYTES = 1 << 20
-
-
-class Corrupt(Exception):
-    """A downloaded file does not match the size or the checksum that the hub lists."""
 
 
 class Store:
     def __init__(self, folder: Path, selection: str, outlives_pod: bool) -> None:
         """Open a store. `selection` names the set of files, as two GGUF quantisations may share a folder."""
         self.folder = folder
-        self._receipt = folder / f".complete-{hashlib.sha256(selection.encode()).hexdigest()[:16]}"
+        self._receipt = folder / f"{RECEIPT_PREFIX}{hashlib.sha256(selection.encode()).hexdigest()[:16]}"
         self._outlives_pod = outlives_pod
+        self._written: dict[str, tuple[Path, int]] = {}
+
+    def note_use(self) -> None:
+        """Keep the folder from a pruning that has begun. This must come before `is_complete`."""
+        with suppress(OSError):
+            os.utime(self.folder / MARK)
 
     def is_complete(self) -> bool:
         try:
@@ -48,64 +58,100 @@ class Store:
 
         The kernel frees the lock of a pod that dies, so it is never stale.
         """
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / ".lock").open("a") as lock:
-            # Some volumes have no locks. Pods then download side by side, which is wasteful but safe.
-            with suppress(OSError):
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    on_wait()
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        while True:
+            self._make_folder()
+            with (self.folder / LOCK).open("a") as lock:
+                # Some volumes have no locks. Pods then download side by side, which is wasteful but safe.
+                with suppress(OSError):
+                    try:
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        on_wait()
+                        fcntl.flock(lock, fcntl.LOCK_EX)
+                if (self.folder / LOCK).exists():  # The pod that held it may have pruned the folder.
+                    yield
+                    return
+
+    def _make_folder(self) -> None:
+        """Make the folder, and mark it if it is new. One that was there may be a user's or a release's."""
+        with suppress(FileExistsError):
+            self.folder.mkdir(parents=True)
+            if self._outlives_pod:
+                (self.folder / MARK).touch()
 
     def add(
         self,
         file: str,
         size_bytes: int | None,
-        sha256: str | None,
+        checksum: Checksum | None,
         read_from: Callable[[int], Iterable[bytes]],
     ) -> None:
-        """Download one file. It resumes an earlier try if there is a checksum to verify what that left."""
-        target = self.folder / file
-        target.parent.mkdir(parents=True, exist_ok=True)
+        """Download one file. It resumes another pod's try if there is a checksum to verify what that left."""
         while not self.has(file, size_bytes):
-            # Under a name of its own, so that without locks no pod publishes what another has only begun.
-            part = target.with_name(f".{target.name}.part-{uuid4().hex}")
-            with suppress(FileNotFoundError):
-                if earlier := self._parts(file):
-                    max(earlier, key=_size).rename(part)
-            self._fill(part, file, size_bytes, sha256, read_from)
-            with suppress(FileNotFoundError):  # Another pod has taken it over.
-                part.replace(target)
-        for leftover in self._parts(file):
-            leftover.unlink(missing_ok=True)
+            self._publish(file, self._fill(file, size_bytes, checksum, read_from))
+
+    def add_together(
+        self, files: Iterable[tuple[str, Iterable[bytes]]], sizes: Mapping[str, int | None]
+    ) -> None:
+        """Download files that are checked together. None gets its name until `files` has ended."""
+        parts = {}
+        for file, chunks in files:
+            self._written.pop(file, None)
+            parts[file] = self._fill(file, sizes[file], None, partial(_from_the_start, chunks))
+        for file, part in parts.items():
+            self._publish(file, part)
 
     def _fill(
         self,
-        part: Path,
         file: str,
         size_bytes: int | None,
-        sha256: str | None,
+        checksum: Checksum | None,
         read_from: Callable[[int], Iterable[bytes]],
-    ) -> None:
-        digest = hashlib.sha256()
+    ) -> Path:
+        """Fill a file's part, and return its path."""
+        part, own_bytes = self._take_part(file)
+        verifier = Verifier(checksum) if checksum else None
         with open(os.open(part, os.O_RDWR | os.O_CREAT, 0o664), "r+b") as written:
-            while sha256 and (chunk := written.read(_READ_BYTES)):
-                digest.update(chunk)
+            if verifier:
+                while chunk := written.read(_READ_BYTES):
+                    verifier.update(chunk)
+            else:
+                written.seek(min(own_bytes, _size(part)))
             if size_bytes is None or written.tell() < size_bytes:
                 for chunk in read_from(written.tell()):
-                    digest.update(chunk)
+                    if verifier:
+                        verifier.update(chunk)
                     written.write(chunk)
+                    self._written[file] = part, written.tell()
             got_bytes = written.tell()
             if size_bytes is not None and got_bytes < size_bytes:
                 raise Corrupt(f"{file} ended after {got_bytes} of {size_bytes} bytes")
             written.truncate()
             if self._outlives_pod:
                 os.fsync(written.fileno())
-        if size_bytes not in (None, got_bytes) or sha256 not in (None, digest.hexdigest()):
+        if size_bytes not in (None, got_bytes) or (verifier and not verifier.matches()):
             part.unlink(missing_ok=True)
-            raise Corrupt(f"{file} does not match the size and checksum that the hub lists")
+            raise Corrupt(f"{file} does not match the size and checksum that its source lists")
+        return part
+
+    def _take_part(self, file: str) -> tuple[Path, int]:
+        """Return the part to write a file to, and how many of its bytes this process has written."""
+        if (own := self._written.get(file)) and own[0].exists():
+            return own
+        target = self.folder / file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Under a name of its own, so that without locks no pod publishes what another has only begun.
+        part = target.with_name(f".{target.name}.part-{uuid4().hex}")
+        with suppress(FileNotFoundError):
+            if earlier := self._parts(file):
+                max(earlier, key=_size).rename(part)
+        return part, 0
+
+    def _publish(self, file: str, part: Path) -> None:
+        with suppress(FileNotFoundError):  # Another pod has taken it over.
+            part.replace(self.folder / file)
+            for leftover in self._parts(file):
+                leftover.unlink(missing_ok=True)
 
     def finish(self, files: Iterable[str], aliases: Mapping[str, str]) -> None:
         for alias, file in aliases.items():
@@ -119,6 +165,11 @@ class Store:
     def _parts(self, file: str) -> list[Path]:
         path = self.folder / file
         return list(path.parent.glob(f".{glob.escape(path.name)}.part-*"))
+
+
+def _from_the_start(chunks: Iterable[bytes], start: int) -> Iterable[bytes]:
+    assert start == 0
+    return chunks
 
 
 def _size(path: Path) -> int:

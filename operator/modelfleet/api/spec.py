@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from modelfleet.api.base import Input, Rule
-from modelfleet.api.pod import PodOptions
+from modelfleet.api.pod import PodOptions, SecretName
 from modelfleet.api.source import ModelName, Source, parse_source
 from modelfleet.api.units import Duration, Memory, ObjectName, Text, Tokens, Word, formatted
 
@@ -200,13 +200,17 @@ class Spec(Input):
     )
 
     model: ModelName
-    """The model to serve: a Hugging Face id such as `Qwen/Qwen3-8B`, or `pvc://claim/path` for files on a
-    volume. For GGUF, a suffix such as `:Q4_K_M` picks the file."""
+    """The model to serve: a Hugging Face id such as `Qwen/Qwen3-8B`, which a subfolder or a GGUF file may
+    follow; `s3://bucket/path`; `oci://registry/repo:tag`; or `pvc://claim/path` for files on a volume. For
+    GGUF, a suffix such as `:Q4_K_M` picks the file."""
     revision: Revision | None = None
-    """The model's branch, tag or commit, which is resolved to a commit once. Defaults to `main`. For a
-    `pvc://` model it may be any text, and changing it starts a rollout."""
+    """The model's branch, tag, commit or digest, which is resolved once. On the hub it defaults to `main`.
+    For a `pvc://` or `s3://` model it may be any text, and changing it starts a rollout."""
     token_secret_ref: SecretKey | None = None
     """The Secret that holds a Hugging Face token, which gated and private models need."""
+    source_secret_ref: SecretName | None = None
+    """The Secret that opens the model's source: `AWS_*` variables for `s3://`, or a pull secret for `oci://`.
+    Without it, pods use their own identity and `pod.imagePullSecrets`."""
     # The names are checked against the registry of runtimes, which lies above this layer.
     runtime: str | None = None
     """The inference engine that serves the model. Defaults to the chart's `defaultRuntime`, which is `auto`:

@@ -1,10 +1,12 @@
 """The commands that the operator runs in an engine's pod."""
 
+import errno
 import json
 import os
 import signal
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,42 +14,57 @@ import typer
 
 
 def fetch(
-    repo: Annotated[str, typer.Option(help="The model's id on the hub, such as Qwen/Qwen3-8B.")],
-    revision: Annotated[str, typer.Option(help="The commit to download.")],
+    repo: Annotated[str, typer.Option(help="A hub id, s3://bucket/folder or oci://registry/repository.")],
+    revision: Annotated[str, typer.Option(help="The commit, version or digest to download.")],
     into: Annotated[Path, typer.Option(help="Download into this folder.")],
     gguf: Annotated[str | None, typer.Option(help="Download only this GGUF file or quantisation.")] = None,
     projector: Annotated[str | None, typer.Option(help="Also download this GGUF projector.")] = None,
     mistral: Annotated[bool, typer.Option(help="Download the copy in Mistral's own format.")] = False,
     shared: Annotated[bool, typer.Option(help="Treat the folder as a cache that outlives this pod.")] = False,
+    subfolder: Annotated[str, typer.Option(help="Download this folder of the repository.")] = "",
+    cache: Annotated[
+        Path | None, typer.Option(help="When room is short, prune the cache at this path.")
+    ] = None,
+    in_use: Annotated[Path | None, typer.Option(help="The file that lists what pruning must keep.")] = None,
 ) -> None:
     """Download a model's files, unless the folder has them all."""
-    from modelfleet.agents.store import Corrupt, Store
+    from modelfleet.agents.store import Store
 
     store = Store(into, " ".join(filter(None, [gguf, projector, "mistral" * mistral])), outlives_pod=shared)
+    store.note_use()
     if store.is_complete():
         print(f"{repo} is already in {into}")
         return
 
     from modelfleet.agents.download import download
+    from modelfleet.agents.pruning import Pruner
+    from modelfleet.agents.sources.checksum import Corrupt
+    from modelfleet.api.source import RemoteSource, parse_source
     from modelfleet.model.report import InspectionError
 
+    if not isinstance(source := parse_source(repo, revision), RemoteSource):
+        sys.exit(f"{repo} is read in place, and is never downloaded.")
+    source = replace(source, subfolder=subfolder or source.subfolder, gguf=gguf or source.gguf)
+    pruner = Pruner(cache, in_use) if cache and in_use else None
     # A container's first process ignores a signal that it has no handler for, and the store needs no tidying.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     try:
         with store.locked(lambda: print(f"Waiting for another pod's download of {repo}", flush=True)):
             if not store.is_complete():
-                download(repo, revision, gguf, store, projector, mistral)
+                download(source, store, pruner, projector, mistral)
+    # The operator reads the reason at the start of the last line.
     except InspectionError as error:
-        sys.exit(error.message)
+        sys.exit(f"{error.reason}: {error.message}")
     except Corrupt as error:
-        sys.exit(f"{repo} can't be downloaded: {error}. Check the mirror or the proxy.")
+        sys.exit(f"ModelUnreadable: {repo} can't be downloaded: {error}. Check its upload, and any proxy.")
     except OSError as error:
-        fix = (
-            "the modelCache claim has room, and that user 65532 may write to it"
-            if shared
-            else "the node's disk"
-        )
-        sys.exit(f"{into} can't be written: {error.strerror}. Check {'that ' * shared}{fix}.")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            fix = (
+                "Make room on the modelCache claim" if shared else "Make room on the node, or set modelCache"
+            )
+            sys.exit(f"DiskFull: {into} can't be written: {error.strerror}. {fix}.")
+        fix = "that user 65532 may write to the modelCache claim" if shared else "the node's disk"
+        sys.exit(f"{into} can't be written: {error.strerror}. Check {fix}.")
 
 
 def attend(

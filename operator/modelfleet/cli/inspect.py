@@ -10,12 +10,10 @@ from modelfleet.cli import terminal
 
 
 def inspect(
-    model: Annotated[str, typer.Option(help="The model to read: a hub id, or a folder's absolute path.")],
-    revision: Annotated[
-        str | None, typer.Option(help="The model's branch, tag or commit on the hub.")
-    ] = None,
+    model: Annotated[str, typer.Option(help="The model to read: as in spec.model, or a folder's path.")],
+    revision: Annotated[str | None, typer.Option(help="The model's branch, tag, commit or digest.")] = None,
     draft: Annotated[
-        str | None, typer.Option(help="Also read this draft model: a hub id or an absolute path.")
+        str | None, typer.Option(help="Also read this draft model, named in the same way.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Also write the JSON report to this file.")] = None,
 ) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from modelfleet.api import kinds
@@ -58,6 +58,16 @@ class ObjectCache:
         for (kind, _), entry in sorted(self._entries.get(key, {}).items()):
             found[kind].append(json.loads(entry.text))
         return found
+
+    def mentioning(self, namespace: str, word: str, wanted: Collection[Kind]) -> list[Json]:
+        """Return a namespace's objects of the wanted kinds whose JSON holds a word, whoever owns them."""
+        return [
+            json.loads(entry.text)
+            for key, entries in self._entries.items()
+            if key.namespace == namespace
+            for (kind, _), entry in entries.items()
+            if kind in wanted and word in entry.text
+        ]
 
     def versions(self, key: ServiceKey) -> Versions:
         return {place: entry.version for place, entry in self._entries.get(key, {}).items()}

@@ -8,9 +8,12 @@ from modelfleet.api.base import Json
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.names import SERVICE_LABEL, label_value, service_name
 from modelfleet.controller.cache import Found, ObjectCache
+from modelfleet.decide.cache_use import claims_to_survey
 from modelfleet.decide.jobs import lacks_pod
 from modelfleet.decide.snapshot import Children, Snapshot, is_owned_by
 from modelfleet.kube.client import ApiError, Kube
+
+_CLAIM_USERS = (kinds.INFERENCE_SERVICES, kinds.DEPLOYMENTS, kinds.PODS)
 
 
 async def observe(kube: Kube, cache: ObjectCache, key: ServiceKey) -> Snapshot | None:
@@ -39,6 +42,10 @@ async def observe(kube: Kube, cache: ObjectCache, key: ServiceKey) -> Snapshot |
         # The watches bring only Services with our label, and another's may have the name.
         service=owned(kinds.SERVICES).get(name) or await kube.get(kinds.SERVICES, key.namespace, name),
         job_refusals={job["metadata"]["name"]: why for job in podless if (why := await _refusal(kube, job))},
+        claim_users={
+            claim: cache.mentioning(key.namespace, claim, _CLAIM_USERS)
+            for claim in claims_to_survey(found[kinds.PODS])
+        },
     )
     return Snapshot(resource, datetime.now(UTC), children)
 

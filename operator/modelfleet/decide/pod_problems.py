@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from typing import get_args
 
 from modelfleet.api.base import Json
 from modelfleet.api.identity import GROUP
 from modelfleet.decide.snapshot import Workloads, condition_of, true_condition
 from modelfleet.decide.wording import log_tail, scheduler_cause, sentence
 from modelfleet.manifests.model_access import DOWNLOAD_CONTAINER
+from modelfleet.model.report import Reason
 from modelfleet.rollout.probation import MOST_RESTARTS
 from modelfleet_engine.spec.errors import SELF_CHECK_EXIT_CODE
 
@@ -145,9 +147,12 @@ def _container_problem(
         fix = "raise hardware.cpu.memory, or the memory under pod.resources"
         return Problem("OutOfMemory", f"Pod {pod} was killed for lack of memory; {fix}.", is_fatal=is_fatal)
     if container["name"].startswith(DOWNLOAD_CONTAINER):
-        # Each try goes on from the last, and the hub may come back.
-        message = f"Pod {pod} could not download the model. Its log ends: {tail}"
-        return Problem("DownloadFailed", message, is_fatal=is_fatal and overdue)
+        # Each try goes on from the last, and the source may come back.
+        reason, _, cause = tail.rpartition("\n")[2].partition(": ")
+        if reason not in get_args(Reason):
+            reason, cause = "DownloadFailed", f"Its log ends: {tail}"
+        message = f"Pod {pod} could not download the model. {cause}"
+        return Problem(reason, message, is_fatal=is_fatal and overdue)
     # The log of a run that took requests may quote them, and more people read status than logs.
     took_requests = (readiness.get("lastTransitionTime") or "") > (ended.get("startedAt") or "~")
     more = f"Its log ends: {tail}" if tail and not took_requests else f"See `kubectl logs --previous {pod}`."

@@ -8,6 +8,7 @@ from modelfleet.api.base import describe_errors
 from modelfleet.api.names import service_name
 from modelfleet.api.settings import Settings
 from modelfleet.api.status import Status
+from modelfleet.decide.cache_use import cache_use_writes
 from modelfleet.decide.child_writes import guard_writes, is_service_name_taken, job_writes, serving_writes
 from modelfleet.decide.conditions import Conditions, Event
 from modelfleet.decide.jobs import JobReader
@@ -74,6 +75,7 @@ def decide(snapshot: Snapshot, settings: Settings) -> Decision:
     writes = (
         guards + writes + job_writes(children.jobs, target.job, review.trial.job if review.trial else None)
     )
+    writes += cache_use_writes(children.pods, children.claim_users)
     # 6. Report it.
     return Decision(
         status=serving_status(desired, target.problem, serving, workloads, readings, conditions, settings),

@@ -40,6 +40,8 @@ class Children:
     """The Service with the name that this one needs, whoever owns it."""
     job_refusals: dict[str, str] = field(default_factory=dict)
     """Why the API server refuses a Job's pod, by the Job's name. Only the Job's Events say this."""
+    claim_users: dict[str, list[Json]] = field(default_factory=dict)
+    """For each cache claim that a pod is downloading to, the namespace's objects that may use it."""
 
 
 @dataclass(frozen=True)

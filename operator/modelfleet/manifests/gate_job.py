@@ -35,4 +35,4 @@ def gate_job(
         mounts=[{"name": "modelfleet-cases", "mountPath": _FOLDER, "readOnly": True}],
     )
     inputs = [arguments, candidate_uid, source.name, spec.model_dump(include={"pod"}, exclude_defaults=True)]
-    return reporting_job(owner, spec, settings, arguments, inputs, storage, [], _DEADLINE_SECONDS)
+    return reporting_job(owner, spec, settings, arguments, inputs, storage, {"env": []}, _DEADLINE_SECONDS)

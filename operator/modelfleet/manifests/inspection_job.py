@@ -3,29 +3,38 @@
 from modelfleet.api.base import Json
 from modelfleet.api.identity import Owner
 from modelfleet.api.settings import Settings
-from modelfleet.api.source import HubSource
+from modelfleet.api.source import ClaimSource, RegistrySource, RemoteSource, parse_source
 from modelfleet.api.spec import Spec
 from modelfleet.manifests.job import REPORT_ARGUMENT, reporting_job
-from modelfleet.manifests.model_access import claim_storage, hub_environment, path_of
+from modelfleet.manifests.model_access import claim_storage, path_of, source_access, sources_of
+from modelfleet.manifests.pod import literal
 
 _DEADLINE_SECONDS = 600
+_IMAGE_DEADLINE_SECONDS = 3600  # A compressed layer of several files has to be read through.
 
 
 def inspection_job(owner: Owner, spec: Spec, refresh: str, commit: str | None, settings: Settings) -> Json:
     """Build the inspection Job. Pass `commit` if the model's revision has already been resolved."""
-    arguments = ["inspect", f"--model={path_of(spec.source)}", REPORT_ARGUMENT]
-    if isinstance(spec.source, HubSource):
-        arguments.append(f"--revision={commit or spec.source.revision}")
-    if spec.draft_source:
-        arguments.append(f"--draft={path_of(spec.draft_source)}")
-    access = spec.model_dump(include={"revision", "token_secret_ref", "pod"}, exclude_defaults=True)
+    source, speculative = spec.source, spec.engine.speculative
+    arguments = ["inspect", f"--model={_name_in_pod(spec.model)}", REPORT_ARGUMENT]
+    if isinstance(source, RemoteSource) and (revision := commit or source.revision):
+        arguments.append(f"--revision={revision}")
+    if speculative and speculative.model:
+        arguments.append(f"--draft={_name_in_pod(speculative.model)}")
+    fields = {"revision", "token_secret_ref", "source_secret_ref", "pod"}
+    reads_images = any(isinstance(each, RegistrySource) for each in sources_of(spec))
     return reporting_job(
         owner,
         spec,
         settings,
-        arguments,
-        [arguments, refresh, access],
+        literal(arguments),
+        [arguments, refresh, spec.model_dump(include=fields, exclude_defaults=True)],
         claim_storage(spec),
-        hub_environment(spec, settings),
-        _DEADLINE_SECONDS,
+        source_access(spec, sources_of(spec), settings),
+        _IMAGE_DEADLINE_SECONDS if reads_images else _DEADLINE_SECONDS,
     )
+
+
+def _name_in_pod(model: str) -> str:
+    source = parse_source(model)
+    return path_of(source) if isinstance(source, ClaimSource) else model

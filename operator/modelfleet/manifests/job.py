@@ -17,12 +17,13 @@ def reporting_job(
     arguments: list[str],
     inputs: object,
     storage: Storage,
-    environment: list[Json],
+    environment: Json,
     deadline_seconds: int,
 ) -> Json:
     """Build a Job whose name comes from its command and a hash of `inputs`.
 
-    Callers leave the chart's values out of `inputs`, so that an upgrade reruns nothing.
+    `environment` is the container's `env` and `envFrom`. Callers leave the chart's values out of `inputs`,
+    so that an upgrade reruns nothing.
     """
     command = arguments[0]
     labels = names.labels(owner, command)
@@ -30,7 +31,7 @@ def reporting_job(
         "name": command,
         "image": settings.own_image("operator"),
         "args": arguments,
-        "env": environment,
+        **environment,
         "volumeMounts": storage.mounts,
         "resources": {
             "requests": {"cpu": "50m", "memory": "128Mi"},

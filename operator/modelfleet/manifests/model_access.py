@@ -1,12 +1,23 @@
 """How a model's files reach a pod: the volumes, the variables, and the containers that download."""
 
+import json
+import re
 from dataclasses import dataclass
 from posixpath import dirname
 from urllib.parse import quote
 
+from modelfleet.api import names
 from modelfleet.api.base import Json
+from modelfleet.api.cache_use import CACHE_USE_ANNOTATION
 from modelfleet.api.settings import Settings
-from modelfleet.api.source import DEFAULT_QUANT, ClaimSource, HubSource, Source
+from modelfleet.api.source import (
+    DEFAULT_QUANT,
+    BucketSource,
+    ClaimSource,
+    RegistrySource,
+    RemoteSource,
+    Source,
+)
 from modelfleet.api.spec import Spec
 from modelfleet.manifests.pod import USER_ID, Storage, literal, variables
 from modelfleet.model.facts import ModelFacts
@@ -15,7 +26,12 @@ DOWNLOAD_CONTAINER = "download"
 _ROOT = "/var/lib/modelfleet"
 _DOWNLOADS = f"{_ROOT}/models"
 _DOWNLOADS_VOLUME = "modelfleet-models"
+_CLAIM_VOLUME = "modelfleet-claim"
+_CACHE_USE = f"{_ROOT}/cache-use"
+_CACHE_USE_VOLUME = "modelfleet-cache-use"
 _NEVER_PROXIED = "localhost,127.0.0.1,::1,.svc,.cluster.local"
+# Where EC2's nodes and EKS's agent hand out a pod's identity.
+_IDENTITY_ADDRESSES = "169.254.169.254,169.254.170.23"
 
 
 @dataclass(frozen=True)
@@ -34,23 +50,29 @@ def place_models(spec: Spec, facts: ModelFacts, reads_gguf: bool, settings: Sett
     models = [(DOWNLOAD_CONTAINER, spec.source, facts)]
     if spec.draft_source and facts.draft:
         models.append((f"{DOWNLOAD_CONTAINER}-draft", spec.draft_source, facts.draft))
-    from_hub = [(name, source, model) for name, source, model in models if isinstance(source, HubSource)]
-    cache = spec.model_cache.claim_name if spec.model_cache and from_hub else None
+    remote = [(name, source, model) for name, source, model in models if isinstance(source, RemoteSource)]
+    cache = spec.model_cache.claim_name if spec.model_cache and remote else None
     volumes, mounts = claim_storage(spec, cache)
     writable = {"name": _DOWNLOADS_VOLUME, "mountPath": _DOWNLOADS}
-    if from_hub:
+    if remote:
         backing = {"persistentVolumeClaim": {"claimName": cache}} if cache else {"emptyDir": {}}
         volumes.append({"name": _DOWNLOADS_VOLUME, **backing})
         mounts.append(writable | {"readOnly": True})
+    own_mounts: list[Json] = [writable]
+    if cache:
+        annotation = {"fieldPath": f"metadata.annotations['{CACHE_USE_ANNOTATION}']"}
+        items = [{"path": "list", "fieldRef": annotation}]
+        volumes.append({"name": _CACHE_USE_VOLUME, "downwardAPI": {"items": items}})
+        own_mounts.append({"name": _CACHE_USE_VOLUME, "mountPath": _CACHE_USE, "readOnly": True})
     downloads = [
         {
             "name": name,
             "image": settings.own_image("operator"),
             "args": literal(_fetch_arguments(source, model, reads_gguf, is_shared=bool(cache))),
-            "env": hub_environment(spec, settings),
-            "volumeMounts": [writable],
+            **source_access(spec, [source], settings),
+            "volumeMounts": own_mounts,
         }
-        for name, source, model in from_hub
+        for name, source, model in remote
     ]
     path, *draft = (_engine_path(source, model, reads_gguf) for _, source, model in models)
     return PlacedModels(
@@ -58,17 +80,38 @@ def place_models(spec: Spec, facts: ModelFacts, reads_gguf: bool, settings: Sett
         draft_path=next(iter(draft), None),
         storage=Storage(volumes, mounts),
         downloads=downloads,
-        own_disk_bytes=0 if cache else sum(model.download_bytes for _, _, model in from_hub),
+        own_disk_bytes=0 if cache else sum(model.download_bytes for _, _, model in remote),
         # A new disk belongs to root. The policy spares a full one a walk over all its files at each start.
         security_context={"fsGroup": USER_ID, "fsGroupChangePolicy": "OnRootMismatch"} if cache else {},
     )
 
 
-def path_of(source: Source) -> str:
-    """Return the hub id, or the path in the pod, by which the inspection reads a model."""
-    if isinstance(source, HubSource):
-        return source.repo
+def path_of(source: ClaimSource) -> str:
     return f"{_ROOT}/claims/{source.claim}/{source.path}".rstrip("/")
+
+
+def pruned_claim(pod_spec: Json) -> str | None:
+    """Return the cache claim that a pod's download may prune, if it has one."""
+    volumes = {volume["name"]: volume for volume in pod_spec.get("volumes", [])}
+    if _CACHE_USE_VOLUME not in volumes:
+        return None
+    claim: str | None = volumes[_DOWNLOADS_VOLUME].get("persistentVolumeClaim", {}).get("claimName")
+    return claim
+
+
+def paths_on_claim(pod: Json, claim: str) -> set[str]:
+    """List the paths on a claim that a pod or a template of any release uses. "" is the whole claim."""
+    volumes = pod["spec"].get("volumes", [])
+    own = {v["name"] for v in volumes if v.get("persistentVolumeClaim", {}).get("claimName") == claim}
+    if any(name != _DOWNLOADS_VOLUME and not name.startswith(_CLAIM_VOLUME) for name in own):
+        return {""}  # `spec.pod` mounts it, for who knows what.
+    roots = [path_of(ClaimSource(claim, "")), *([_DOWNLOADS] if _DOWNLOADS_VOLUME in own else [])]
+    containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+    settings = [(container.get("args"), container.get("env")) for container in containers]
+    words = json.dumps([settings, pod["metadata"].get("annotations")])  # One may be the engine's config.
+    words = words.replace(f'"--cache={_DOWNLOADS}"', "")
+    found = re.findall(rf"""(?:{"|".join(map(re.escape, roots))})(?:/([^"\\\s,]*)|(?=["\\]))""", words)
+    return {path.rstrip("/") for path in found}
 
 
 def claim_storage(spec: Spec, cache: str | None = None) -> Storage:
@@ -77,9 +120,9 @@ def claim_storage(spec: Spec, cache: str | None = None) -> Storage:
     A pod that lists one claim twice never starts, so the `cache` claim reuses the downloads' volume.
     """
     storage = Storage([], [])
-    claims = sorted({source.claim for source in _sources(spec) if isinstance(source, ClaimSource)})
+    claims = sorted({source.claim for source in sources_of(spec) if isinstance(source, ClaimSource)})
     for index, claim in enumerate(claims):
-        name = _DOWNLOADS_VOLUME if claim == cache else f"modelfleet-claim-{index}"
+        name = _DOWNLOADS_VOLUME if claim == cache else f"{_CLAIM_VOLUME}-{index}"
         if claim != cache:
             storage.volumes.append(
                 {"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
@@ -94,13 +137,14 @@ def model_environment(spec: Spec, settings: Settings) -> list[Json]:
     An engine gets them too, for what it fetches by itself, such as an adapter that `extraArgs` names.
     """
     values, hub = {"HF_HOME": "/tmp/huggingface", "HF_HUB_DISABLE_TELEMETRY": "1"}, settings.hub
-    if all(isinstance(source, ClaimSource) for source in _sources(spec)):
+    if all(isinstance(source, ClaimSource) for source in sources_of(spec)):
         values["HF_HUB_OFFLINE"] = "1"
     else:
         if hub.endpoint:
             values["HF_ENDPOINT"] = hub.endpoint
         if hub.proxy:
-            direct = f"{_NEVER_PROXIED},{hub.no_proxy}".rstrip(",")
+            is_on_aws = any(isinstance(each, BucketSource | RegistrySource) for each in sources_of(spec))
+            direct = ",".join(filter(None, [_NEVER_PROXIED, _IDENTITY_ADDRESSES * is_on_aws, hub.no_proxy]))
             values |= {"HTTPS_PROXY": hub.proxy, "HTTP_PROXY": hub.proxy, "NO_PROXY": direct}
     found = variables(values)
     if spec.token_secret_ref:
@@ -108,28 +152,46 @@ def model_environment(spec: Spec, settings: Settings) -> list[Json]:
     return found
 
 
-def hub_environment(spec: Spec, settings: Settings) -> list[Json]:
-    """Return the hub's variables for the operator's own programs.
+def source_access(spec: Spec, sources: list[Source], settings: Settings) -> Json:
+    """Return the `env` and `envFrom` with which the operator's own programs read these sources.
 
-    These take the private CA from a variable, and so need no ConfigMap.
+    They take the private CA from a variable, and so need no ConfigMap. No engine gets a source's keys.
     """
     authority = {"MODELFLEET_CA_BUNDLE": settings.hub.ca_bundle} if settings.hub.ca_bundle else {}
-    return model_environment(spec, settings) + variables(authority)
+    access: Json = {"env": model_environment(spec, settings) + variables(authority)}
+    kinds, secret = {type(source) for source in sources}, spec.source_secret_ref
+    if secret and BucketSource in kinds:
+        access["envFrom"] = [{"secretRef": secret.to_json()}]
+    if RegistrySource in kinds:
+        # With a bucket beside the registry, the Secret may be for the bucket alone.
+        is_needed = secret and not any(isinstance(source, BucketSource) for source in sources_of(spec))
+        for index, each in enumerate(filter(None, [secret, *spec.pod.image_pull_secrets])):
+            key = {"name": each.name, "key": ".dockerconfigjson", "optional": index > 0 or not is_needed}
+            access["env"].append(
+                {"name": f"MODELFLEET_PULL_SECRET_{index:02}", "valueFrom": {"secretKeyRef": key}}
+            )
+    return access
 
 
-def _fetch_arguments(source: HubSource, model: ModelFacts, reads_gguf: bool, is_shared: bool) -> list[str]:
-    repo, _, quant = source.repo.partition(":")
+def _fetch_arguments(source: RemoteSource, model: ModelFacts, reads_gguf: bool, is_shared: bool) -> list[str]:
+    subfolder = _subfolder(source, model)
     return [
-        *("fetch", f"--repo={repo}", f"--revision={model.commit or source.revision}"),
+        *("fetch", f"--repo={source.repo}", f"--revision={model.commit or source.revision}"),
         f"--into={_folder(source, model)}",
-        *([f"--gguf={model.gguf_file or quant or DEFAULT_QUANT}"] if reads_gguf else []),
+        *([f"--subfolder={subfolder}"] if subfolder else []),
+        *([f"--gguf={model.gguf_file or source.gguf or DEFAULT_QUANT}"] if reads_gguf else []),
         *([f"--projector={model.projector_file}"] if model.projector_file else []),
         *(["--mistral"] if model.file_format == "mistral" else []),
-        *(["--shared"] if is_shared else []),
+        *(["--shared", f"--cache={_DOWNLOADS}", f"--in-use={_CACHE_USE}/list"] if is_shared else []),
     ]
 
 
-def _folder(source: HubSource, model: ModelFacts) -> str:
+def _subfolder(source: RemoteSource, model: ModelFacts) -> str:
+    """Return the folder that was inspected, so that the pods serve what the plan was made for."""
+    return (model.subfolder or "") if model.commit else source.subfolder
+
+
+def _folder(source: RemoteSource, model: ModelFacts) -> str:
     """Return the download folder, which is named for the commit so that its files never change.
 
     A plan made from a config alone has no commit, and uses the revision's name.
@@ -137,7 +199,10 @@ def _folder(source: HubSource, model: ModelFacts) -> str:
     version = model.commit or f"at-{quote(source.revision, safe='')}"
     if model.file_format == "mistral":
         version += "-mistral"  # An engine that saw these files beside the others would switch to them.
-    return f"{_DOWNLOADS}/{source.repo.partition(':')[0]}/{version}"
+    if subfolder := _subfolder(source, model):
+        version += f"-{names.digest(subfolder)}"
+    # `s3://a/b` goes in `s3@/a/b`, as no hub id has an `@`. Some volumes allow no colon in a name.
+    return f"{_DOWNLOADS}/{source.repo.replace('://', '@/')}/{version}".replace(":", "-")
 
 
 def _engine_path(source: Source, model: ModelFacts, reads_gguf: bool) -> str:
@@ -147,9 +212,9 @@ def _engine_path(source: Source, model: ModelFacts, reads_gguf: bool) -> str:
         return f"{folder}/{model.gguf_file}" if model.gguf_file else path
     if not reads_gguf:
         return _folder(source, model)
-    quant = source.repo.partition(":")[2] or DEFAULT_QUANT
+    quant = source.gguf or DEFAULT_QUANT
     return f"{_folder(source, model)}/{model.gguf_file or quant.removesuffix('.gguf') + '.gguf'}"
 
 
-def _sources(spec: Spec) -> list[Source]:
+def sources_of(spec: Spec) -> list[Source]:
     return [source for source in (spec.source, spec.draft_source) if source]

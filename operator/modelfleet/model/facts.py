@@ -95,6 +95,9 @@ class EagleHead(Record):
 class ModelFacts(Record):
     architecture: str
     commit: str | None = None
+    """The version that was read: a hub's commit, a manifest's digest, or a digest of a bucket's objects."""
+    subfolder: str | None = None
+    """The folder of the repository that was read, unless that is its root."""
     model_type: str = ""
     file_format: str | None = None
     """`safetensors`, `pytorch`, `mistral` or `gguf`; absent when only the config was read."""

@@ -12,7 +12,14 @@ MOST_BYTES = 4096
 _MESSAGE_CHARACTERS = 600  # Escaped, each may take six bytes.
 
 Reason = Literal[
-    "ModelNotFound", "ModelAccessDenied", "ModelUnsupported", "ModelUnreadable", "HubUnreachable"
+    "ModelNotFound",
+    "ModelAccessDenied",
+    "ModelUnsupported",
+    "ModelUnreadable",
+    "ModelChanged",
+    "HubUnreachable",
+    "SourceUnreachable",
+    "DiskFull",
 ]
 
 

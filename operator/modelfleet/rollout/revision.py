@@ -16,6 +16,7 @@ _POD_FIELDS = (
     "source",
     "revision",
     "token_secret_ref",
+    "source_secret_ref",
     "runtime",
     "task",
     "trust_remote_code",

@@ -12,6 +12,8 @@ from modelfleet.model.report import InspectionError
 class ModelFiles(Protocol):
     name: str
     commit: str | None
+    subfolder: str
+    """The folder of the repository that the files' names are relative to."""
     sizes: Mapping[str, int | None]
     """Every file, with its bytes if they are known."""
 
@@ -20,9 +22,9 @@ class ModelFiles(Protocol):
 
 
 class Folder:
-    def __init__(self, path: Path, commit: str | None = None) -> None:
+    def __init__(self, path: Path, commit: str | None = None, subfolder: str = "") -> None:
         self.name = str(path)
-        self.commit = commit
+        self.commit, self.subfolder = commit, subfolder
         self._root = path.parent if path.is_file() else path
         try:
             files = (

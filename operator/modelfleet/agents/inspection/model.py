@@ -4,6 +4,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from posixpath import dirname
 
 from modelfleet.agents.inspection.files import Folder, ModelFiles
 from modelfleet.agents.inspection.gguf_choice import choose_shards, with_projector
@@ -19,8 +20,9 @@ from modelfleet.agents.inspection.weights import (
     read_json,
     weight_files,
 )
+from modelfleet.agents.sources.opening import open_source
 from modelfleet.api.base import Json
-from modelfleet.api.source import HubSource, parse_source
+from modelfleet.api.source import HubSource, RemoteSource, parse_source
 from modelfleet.model.checkpoint import checkpoint_facts
 from modelfleet.model.facts import ModelFacts, UnsupportedModel
 from modelfleet.model.report import Failure, InspectionError, Report
@@ -34,7 +36,7 @@ _PARALLEL_READS = 8
 def inspect_model(model: str, revision: str | None = None, draft: str | None = None) -> Report:
     """Read a model and its draft model, and report their facts or the failure.
 
-    Each is a hub id, or a path that begins with `/` or `.`.
+    Each is written like `spec.model`, or is a path that begins with `/` or `.`.
     """
     try:
         facts = read_model(model, revision)
@@ -53,35 +55,40 @@ def read_model(model: str, revision: str | None = None) -> ModelFacts:
     except UnsupportedModel as error:
         message = f"{files.name} can't be served: {error}. Name a language model."
         raise InspectionError("ModelUnsupported", message) from error
-    return facts.model_copy(update={"commit": files.commit})
+    return facts.model_copy(update={"commit": files.commit, "subfolder": files.subfolder or None})
 
 
 def _open(model: str, revision: str | None) -> tuple[ModelFiles, str | None]:
     if model.startswith(("/", ".")):
         return Folder(Path(model)), None
     source = parse_source(model, revision)
-    if not isinstance(source, HubSource):
+    if not isinstance(source, RemoteSource):
         message = (
             f"{model} is on a claim, which only a pod can read. Pass its config.json with --model-config."
         )
         raise InspectionError("ModelUnreadable", message)
-    repo, _, quant = source.repo.partition(":")
-    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        return _cached(repo, source.revision), quant or None
+    is_offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    if is_offline and isinstance(source, HubSource):
+        return _cached(source), source.gguf
+    files = open_source(source)
+    # `repo:Q8_0.gguf` may be the end of a file's name. A path must be the whole of one.
+    is_path = source.gguf and source.gguf.endswith(".gguf") and not model.endswith(f":{source.gguf}")
+    if is_path and source.gguf not in files.sizes:
+        raise InspectionError("ModelNotFound", f"{files.name} has no file {source.gguf}. Check the path.")
+    return files, source.gguf
 
-    from modelfleet.agents.inspection.hub import HubRepository  # Its client is slow to import.
 
-    return HubRepository(repo, source.revision), quant or None
-
-
-def _cached(repo: str, revision: str) -> Folder:
+def _cached(source: HubSource) -> Folder:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    path = Path(source.subfolder, "config.json")
+    config = try_to_load_from_cache(source.repo, str(path), revision=source.revision)
     if not isinstance(config, str):
-        message = f"HF_HUB_OFFLINE is set, and {repo} is not in the cache under HF_HOME. Download it there."
+        name = Path(source.repo, source.subfolder)
+        message = f"HF_HUB_OFFLINE is set, and {name} is not in the cache under HF_HOME. Download it there."
         raise InspectionError("ModelNotFound", message)
-    return Folder(Path(config).parent, commit=Path(config).parent.name)
+    snapshot = Path(config).parents[len(path.parts) - 1]
+    return Folder(Path(config).parent, snapshot.name, source.subfolder)
 
 
 def _read_gguf(files: ModelFiles, quant: str | None) -> ModelFacts:
@@ -98,11 +105,7 @@ def _read_checkpoint(files: ModelFiles, name: str) -> ModelFacts:
     is_mistral = is_only_mistral(files)
     if "config.json" not in files.sizes and not is_mistral:
         adapter = "adapter_config.json" in files.sizes
-        fix = (
-            "It is an adapter: merge it into its base model"
-            if adapter
-            else "Name the folder or repository that has it"
-        )
+        fix = "It is an adapter: merge it into its base model" if adapter else _where_configs_are(files)
         raise InspectionError("ModelUnsupported", f"{files.name} has no config.json. {fix}.")
     config = read_json(files, MISTRAL_CONFIG if is_mistral else "config.json")
     if "hf_quant_config.json" in files.sizes and not config.get("quantization_config"):
@@ -119,7 +122,8 @@ def _read_checkpoint(files: ModelFiles, name: str) -> ModelFacts:
             tensors = _read_headers(files, weights)
         except InspectionError as error:
             # A hub that won't serve the headers leaves the config, which is nearly as good.
-            if isinstance(files, Folder) or error.reason == "ModelAccessDenied":
+            is_on_hub = not isinstance(files, Folder) and "://" not in files.name
+            if error.reason == "ModelAccessDenied" or not (is_on_hub or error.reason == "HubUnreachable"):
                 raise
     own: Json = {
         "file_format": "mistral" if is_mistral else "safetensors" if is_safetensors else "pytorch",
@@ -133,6 +137,13 @@ def _read_checkpoint(files: ModelFiles, name: str) -> ModelFacts:
         own["download_bytes"] = max(facts.download_bytes, stored + _TOKENIZER_BYTES)
     facts = facts.model_copy(update=own)
     return with_tensors(facts, tensors) if tensors else facts
+
+
+def _where_configs_are(files: ModelFiles) -> str:
+    folders = sorted(dirname(file) for file in files.sizes if file.endswith("/config.json"))
+    if not folders:
+        return "Name the folder or repository that has it"
+    return f"Add one of its subfolders to the name: {', '.join(folders[:8])}"
 
 
 def _read_headers(files: ModelFiles, shards: list[str]) -> list[Tensor]:

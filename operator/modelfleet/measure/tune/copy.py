@@ -6,7 +6,7 @@ from modelfleet.api.base import Json
 from modelfleet.api.identity import API_VERSION, GROUP, KIND
 from modelfleet.api.names import label_value
 from modelfleet.api.plan import Plan
-from modelfleet.api.source import HubSource
+from modelfleet.api.source import RemoteSource
 from modelfleet.measure.cluster import LiveService
 from modelfleet.measure.tune.knee import EngineLimits
 
@@ -28,7 +28,7 @@ def scratch_service(
         "runtime": plan.runtime,
         "engine": given.get("engine", {}) | {k: v for k, v in pinned.items() if v} | limits.to_json(),
     }
-    if isinstance(live.spec.source, HubSource) and status.model_revision:
+    if isinstance(live.spec.source, RemoteSource) and status.model_revision:
         spec["revision"] = status.model_revision
     if plan.gpu:
         spec["hardware"] = {"gpus": [plan.gpu], "gpusPerReplica": plan.gpus_per_replica}

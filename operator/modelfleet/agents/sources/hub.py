@@ -3,17 +3,17 @@
 import json
 import os
 import re
-import ssl
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 from huggingface_hub import get_session, get_token
 
+from modelfleet.agents.sources.checksum import Checksum
+from modelfleet.agents.sources.remote import Archive, connection_cause, paths_within
+from modelfleet.api.source import RemoteSource
 from modelfleet.model.report import InspectionError
 
 _WAIT_SECONDS = 10
@@ -29,54 +29,45 @@ class _Busy(Exception):
 
 
 def _cause(error: Exception) -> str:
-    """Describe an error without quoting the client's text, which may hold a header and varies by release."""
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return "its certificate is not trusted (a private CA goes in the chart's hub.caBundle)"
-    return str(error) if isinstance(error, _Busy) else type(error).__name__
-
-
-def _trust_private_ca() -> None:
-    """Trust the chart's private CA. The public ones stay, as a mirror may redirect to the hub's own store."""
-    if private := os.environ.pop("MODELFLEET_CA_BUNDLE", ""):
-        public = ssl.get_default_verify_paths().cafile
-        with tempfile.NamedTemporaryFile("w", suffix=".pem", delete=False) as bundle:
-            bundle.write(f"{Path(public).read_text(errors='ignore') if public else ''}\n{private}\n")
-        os.environ["SSL_CERT_FILE"] = bundle.name
+    return str(error) if isinstance(error, _Busy) else connection_cause(error)
 
 
 class HubRepository:
-    def __init__(self, repo: str, revision: str) -> None:
-        self.name = repo
-        self._revision = revision
-        _trust_private_ca()
+    def __init__(self, source: RemoteSource) -> None:
+        self._repo, self._revision, self.subfolder = source.repo, source.revision, source.subfolder
+        self.name = f"{source.repo}/{source.subfolder}".rstrip("/")
+        self.archives: Mapping[str, Archive] = {}
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self._token = (get_token() or "").strip()
         if not re.fullmatch(r"[!-~]*", self._token):
             message = "The hub token has characters that no token has. Check the Secret of tokenSecretRef."
             raise InspectionError("ModelAccessDenied", message)
-        path = f"/api/models/{quote(repo)}/revision/{quote(revision, safe='')}?blobs=true"
+        path = f"/api/models/{quote(source.repo)}/revision/{quote(source.revision, safe='')}?blobs=true"
         listing = self._get(path, 0, _MOST_LISTING_BYTES, listing=True)
         try:
             info = json.loads(listing)
             if not re.fullmatch(r"[0-9a-f]{7,64}", info["sha"]):
                 raise ValueError
             self.commit: str | None = info["sha"]
-            self.sizes: Mapping[str, int | None] = {
-                str(file["rfilename"]): int(file.get("size") or 0) or None for file in info["siblings"]
-            }
-            self.sha256: Mapping[str, str] = {
+            sizes = {str(file["rfilename"]): int(file.get("size") or 0) or None for file in info["siblings"]}
+            self._sha256 = {
                 str(file["rfilename"]): str(file["lfs"]["sha256"])
                 for file in info["siblings"]
                 if (file.get("lfs") or {}).get("sha256")
             }
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise self._unreachable("its answer is not a hub's") from error
+        self._paths = paths_within(source.subfolder, sizes, source.repo)
+        self.sizes: Mapping[str, int | None] = {file: sizes[path] for file, path in self._paths.items()}
+
+    def checksum(self, file: str) -> Checksum | None:
+        listed = self._sha256.get(self._paths[file])
+        return Checksum("sha256", listed) if listed else None
 
     def read(self, file: str, start: int, count: int) -> bytes:
         return self._get(self._path_of(file), start, count)
 
     def stream(self, file: str, start: int) -> Iterator[bytes]:
-        """Yield a file's bytes from `start` to its end, without retrying."""
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
         try:
             with self._open(self._path_of(file), headers, _SILENCE_SECONDS) as reply:
@@ -92,7 +83,7 @@ class HubRepository:
             raise self._unreachable(_cause(error)) from None
 
     def _path_of(self, file: str) -> str:
-        return f"/{quote(self.name)}/resolve/{self.commit}/{quote(file)}"
+        return f"/{quote(self._repo)}/resolve/{self.commit}/{quote(self._paths[file])}"
 
     def _open(self, path: str, headers: dict[str, str], wait_seconds: float) -> AbstractContextManager[Any]:
         # The client drops the token on leaving the hub.
@@ -138,7 +129,7 @@ class HubRepository:
             return bytes(body[skip : skip + count])
 
     def _refusal(self, status: int, code: str, listing: bool) -> Exception:
-        repo = self.name
+        repo = self._repo
         if status not in (401, 403, 404):
             return _Busy(f"it answered {status}")
         if code == "RevisionNotFound":

@@ -1,0 +1,1 @@
+"""The places that models are downloaded from, behind one interface."""
