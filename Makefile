@@ -68,6 +68,7 @@ bench-fleet: setup
 
 .PHONY: bench-sizing
 bench-sizing: setup
+	$(BIN)/python -m tests.sizing.model_sizes
 	$(BIN)/python -m benchmarks.sizing_memory
 
 .PHONY: bench-serving

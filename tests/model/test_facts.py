@@ -29,6 +29,55 @@ def test_a_quantised_checkpoint_counts_its_scales_and_keeps_its_embeddings(packi
     assert facts.estimates == []
 
 
+FP8, NVFP4 = {"num_bits": 8, "type": "float"}, {"num_bits": 4, "type": "float", "group_size": 16}
+EVERY_LAYER = [f"model.language_model.layers.{index}" for index in range(32)]
+
+
+@pytest.mark.parametrize(
+    ("packing", "attention_bits", "mlp_bits"),
+    [
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {f"{layer}.self_attn": {"quant_algo": "FP8"} for layer in EVERY_LAYER}
+                | {f"{layer}.mlp": {"quant_algo": "W4A16_NVFP4", "group_size": 16} for layer in EVERY_LAYER},
+            },
+            8,
+            4.5,
+        ),
+        (
+            {"quant_algo": "NVFP4", "exclude_modules": [f"{layer}.self_attn*" for layer in EVERY_LAYER]},
+            16,
+            4.5,
+        ),
+        ({"quant_algo": "NVFP4", "ignore": ["mtp.layers.0*", "model.vision_tower.layers.1.mlp"]}, 4.5, 4.5),
+        (
+            {
+                "quant_method": "compressed-tensors",
+                "config_groups": {
+                    "rest": {"weights": NVFP4, "targets": ["Linear"]},
+                    "attention": {"weights": FP8, "targets": ["re:.*self_attn.(qkv|o)_proj$"]},
+                },
+            },
+            8,
+            4.5,
+        ),
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1, "dynamic": {"-:.*attn.*": {}}}, 16, 4),
+        ({"quant_method": "auto-round", "group_size": -1, "extra_config": {".*attn.*": {"bits": 8}}}, 8, 4),
+        (
+            {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32}}},
+            4.25,
+            4.25,
+        ),
+    ],
+)
+def test_mixed_quantisation_is_counted_matrix_by_matrix(packing, attention_bits, mlp_bits):
+    facts = facts_from_config(LLAMA_8B | {"quantization_config": packing})
+    assert 8 * facts.weights_bytes.attention / facts.parameters.attention == attention_bits
+    assert 8 * facts.weights_bytes.feed_forward / facts.parameters.feed_forward == mlp_bits
+    assert (facts.quantization.bits, facts.estimates) == (4, [])
+
+
 def test_an_unknown_quantisation_is_an_estimate():
     assert facts_from_config(
         LLAMA_8B | {"quantization_config": {"quant_method": "novel", "bits": 3}}
@@ -60,7 +109,6 @@ def test_a_multimodal_config_fills_in_what_its_text_config_omits():
         ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, "not a decoder"),
         ({"hidden_size": None}, "no hidden_size"),
         ({"num_key_value_heads": [8, 4]}, "num_key_value_heads"),
-        ({"layer_types": ["conv"] * 32}, "'conv'"),
     ],
 )
 def test_a_config_that_gives_no_honest_figure_is_refused(change, words):

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from modelfleet.api.base import Json
 from modelfleet.api.spec import Spec
 from modelfleet.cli.documents import decode_text
 from modelfleet.model.checkpoint import checkpoint_facts
@@ -39,6 +40,18 @@ def _read(model: str, revision: str | None, local: Path | None, option: str) -> 
 
 
 def _read_config(path: Path, model: str) -> ModelFacts:
+    config = _read_object(path)
+    # ModelOpt may describe its quantisation only in this file.
+    packing = path.with_name("hf_quant_config.json")
+    if path.name == "config.json" and packing.exists() and not config.get("quantization_config"):
+        config["quantization_config"] = _read_object(packing).get("quantization")
+    try:
+        return checkpoint_facts(config, model)
+    except UnsupportedModel as error:
+        sys.exit(f"modelfleet: the model of {path} can't be sized: {error}.")
+
+
+def _read_object(path: Path) -> Json:
     try:
         with path.open("rb") as file:
             config = json.loads(decode_text(file.read(_MOST_CONFIG_BYTES)))
@@ -48,7 +61,4 @@ def _read_config(path: Path, model: str) -> ModelFacts:
         sys.exit(f"modelfleet: {path} is not a model's config.json: {error}")
     if not isinstance(config, dict):
         sys.exit(f"modelfleet: {path} is not a model's config.json: it holds no JSON object")
-    try:
-        return checkpoint_facts(config, model)
-    except UnsupportedModel as error:
-        sys.exit(f"modelfleet: the model of {path} can't be sized: {error}.")
+    return config

@@ -2,21 +2,30 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
+from dataclasses import replace
 
 from modelfleet.api.base import Json
 from modelfleet.model.bundled_layout import read_layout
-from modelfleet.model.facts import Experts, ModelFacts, Parts, Task, UnsupportedModel
-from modelfleet.model.families import FAMILIES, Config, Family
-from modelfleet.model.layers import EXPERT_COUNT, Layer, read_layers, read_mixer, window_tokens
-from modelfleet.model.quantization import read_scheme
+from modelfleet.model.caches import read_caches, recent_tokens_bytes
+from modelfleet.model.facts import ModelFacts, Parts, Task, UnsupportedModel
+from modelfleet.model.families import FAMILIES, Family, model_type_of, plain_spelling
+from modelfleet.model.keys import CONTEXT, HIDDEN, Config
+from modelfleet.model.layers import Layer, dense_width, read_heads, read_layers, window_tokens
+from modelfleet.model.quantization import UNQUANTIZED, NumberFormat, Scheme
 from modelfleet.model.tasks import task_of, with_task
+from modelfleet.model.weights import (
+    WeightMatrix,
+    layer_matrices,
+    outer_matrices,
+    read_experts,
+    tower_parameters,
+)
 
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
-_HIDDEN = ("hidden_size", "n_embd", "d_model")
-_INTERMEDIATE = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
-_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _TOKENIZER_BYTES_PER_ENTRY = 100
+_UNKNOWN_WEIGHTS_SHARE = 0.1
+_MOST_NAMES_CHARACTERS = 200  # A report holds 4 KB.
 
 
 def facts_from_config(config: Json, task: Task | None = None) -> ModelFacts:
@@ -41,65 +50,132 @@ def facts_from_config(config: Json, task: Task | None = None) -> ModelFacts:
 
 
 def _read(outer: Json, architecture: str, generates: bool) -> ModelFacts:
-    config = _text_config(outer)
-    decoder = _Decoder(config, outer)
-    model_type = str(config.get("model_type") or "")[:80]
-    estimates = []
-    if model_type not in FAMILIES:
-        estimates.append(f"{architecture} is not a known architecture, and is sized as if it were Llama")
-    elif generates and not _is_named_after(architecture, [str(outer.get("model_type")), *FAMILIES]):
-        estimates.append(f"{architecture} is not a known architecture, and is sized as a plain {model_type}")
+    whole = outer.get("thinker_config") or outer  # Of a model that also speaks, engines load only this part.
+    config = _text_config(whole)
+    layers = read_layers(config)
+    hidden, heads = config.size(*HIDDEN), read_heads(config)
+    vocab = config.size("vocab_size", "padded_vocab_size", default=outer.get("vocab_size"))
+    own_tied = config.get("tie_word_embeddings", "tie_embedding")
+    tied = bool(outer.get("tie_word_embeddings", own_tied))
     packing = outer.get("quantization_config") or outer.get("compression_config")
     packing = packing or config.get("quantization_config")
-    scheme = read_scheme(packing) if packing else None
-    if scheme and scheme.doubt:
-        estimates.append(scheme.doubt)
+    scheme = Scheme(packing, config.get("expert_dtype")) if packing else None
 
-    counts: Counter[str] = Counter()
-    sizes: Counter[str] = Counter()
-    for part, count, module in decoder.weights():
-        counts[part] += count
-        sizes[part] += int(count * (scheme.bits_of(module) if scheme and module else 16) / 8)
-    towers = [Config(outer[key]) for key in ("vision_config", "audio_config") if outer.get(key)]
-    counts["encoder"] = sum(_encoder_parameters(tower, decoder.hidden) for tower in towers)
-    sizes["encoder"] = 2 * counts["encoder"]
+    weights = _Tally(scheme)
+    weights.add(outer_matrices(config, vocab, len(layers), not tied and architecture.endswith(_GENERATES)))
+    for index, layer in enumerate(layers):
+        weights.add(layer_matrices(layer, f"layers.{index}"))
+    vision = whole.get("vision_config", config.family.vision_defaults if "text_config" in whole else None)
+    towers = filter(None, [vision, whole.get("audio_config")])
+    weights.add(WeightMatrix("encoder", tower_parameters(tower, hidden)) for tower in towers)
+    mtp_layers = config.size("num_nextn_predict_layers", "mtp_num_hidden_layers", default=0)
 
     dtype = config.get("dtype", "torch_dtype") or outer.get("dtype") or outer.get("torch_dtype")
     dtype_bytes = 4 if dtype == "float32" else 2
-    file_bytes = sizes.total() * (1 if scheme else dtype_bytes // 2)
-    layers = decoder.layers
-    mtp_layers = config.size("num_nextn_predict_layers", "mtp_num_hidden_layers", default=0)
-    windowed = sum(layer.windowed for layer in layers)
-    return ModelFacts(
+    mtp_bytes = mtp_layers and mtp_layers * _mtp_layer_bytes(layers, hidden, scheme)
+    file_bytes = (weights.sizes.total() + mtp_bytes) * (1 if scheme else dtype_bytes // 2)
+    keeping = [layer for layer in layers if layer.heads and not layer.borrows_kv and layer.compression != 0]
+    windowed = sum(layer.windowed for layer in keeping)
+    mixers = [layer.mixer for layer in layers if layer.mixer]
+    recent_token_bytes, recent_bytes = recent_tokens_bytes(layers)
+    facts = ModelFacts(
         architecture=architecture,
-        model_type=model_type,
-        download_bytes=file_bytes + decoder.vocab * _TOKENIZER_BYTES_PER_ENTRY,
-        vocab_size=decoder.vocab,
-        hidden_size=decoder.hidden,
-        intermediate_size=decoder.intermediate,
+        model_type=str(config.get("model_type") or "")[:80],
+        download_bytes=file_bytes + vocab * _TOKENIZER_BYTES_PER_ENTRY,
+        vocab_size=vocab,
+        hidden_size=hidden,
+        intermediate_size=max(layer.dense_width for layer in layers) or dense_width(config),
         layers=len(layers),
-        heads=decoder.heads,
-        kv_heads=decoder.kv_heads,
-        head_dim=decoder.head_dim,
-        tied_embeddings=decoder.tied,
+        heads=heads.count,
+        kv_heads=heads.kv_count,
+        head_dim=heads.key_dim,
+        tied_embeddings=tied,
         context_tokens=_context_tokens(config),
         dtype_bytes=dtype_bytes,
         bundled=read_layout(outer),
-        full_layers=sum(layer.attends for layer in layers) - windowed,
+        full_layers=len(keeping) - windowed,
         window_layers=windowed,
         window_tokens=window_tokens(config) if windowed else 0,
-        state_layers=sum(layer.recurrent for layer in layers),
-        state_bytes=decoder.mixer.state_bytes if decoder.mixer else 0,
-        latent_size=decoder.latent,
-        experts=decoder.experts,
-        quantization=scheme.facts if scheme else None,
-        parameters=Parts(**counts),
-        weights_bytes=Parts(**sizes),
-        vision=bool(outer.get("vision_config")),
+        state_layers=len(mixers),
+        state_bytes=mixers[0].state_bytes if mixers else 0,
+        latent_size=heads.latent,
+        recent_token_bytes=recent_token_bytes or None,
+        recent_bytes=recent_bytes or None,
+        experts=read_experts(config) if any(layer.routed for layer in layers) else None,
+        quantization=scheme.facts(weights.formats) if scheme else None,
+        parameters=Parts(**weights.counts),
+        weights_bytes=Parts(**weights.sizes),
+        vision=bool(vision),
         mtp_layers=mtp_layers,
-        mtp_bytes=mtp_layers * (sizes.total() - sizes["embedding"] - sizes["encoder"]) // len(layers),
-        estimates=estimates,
+        mtp_bytes=mtp_bytes,
     )
+    is_fork = generates and not _is_named_after(architecture, str(outer.get("model_type")))
+    doubt = _layout_doubt(facts, config, layers, is_fork)
+    caches = read_caches(layers)
+    return facts.model_copy(
+        update={
+            "caches": None if set(caches) == set(facts.layer_caches) else caches,
+            "estimates": [each for each in (doubt, scheme and scheme.doubt) if each],
+            "reserve_bytes": int(_UNKNOWN_WEIGHTS_SHARE * facts.weights_bytes.total) if doubt else None,
+        }
+    )
+
+
+class _Tally:
+    """Sums the parameters and the bytes of matrices, by part."""
+
+    def __init__(self, scheme: Scheme | None) -> None:
+        self._scheme = scheme
+        self.counts: Counter[str] = Counter()
+        self.sizes: Counter[str] = Counter()
+        self.formats: Counter[NumberFormat] = Counter()
+
+    def add(self, matrices: Iterable[WeightMatrix]) -> None:
+        for part, count, module in matrices:
+            number_format = self._scheme.format_of(module) if self._scheme and module else UNQUANTIZED
+            self.counts[part] += count
+            self.sizes[part] += int(count * number_format.stored_bits / 8)
+            self.formats[number_format] += count
+
+
+def _mtp_layer_bytes(layers: list[Layer], hidden: int, scheme: Scheme | None) -> int:
+    """Size a prediction layer: the model's last attention and feed-forward blocks, and a projection."""
+    attending = next((layer for layer in reversed(layers) if layer.heads), layers[-1])
+    feeding = next((layer for layer in reversed(layers) if layer.routed or layer.dense_width), layers[-1])
+    layer = replace(attending, mixer=None, routed=feeding.routed, dense_width=feeding.dense_width)
+    sizes = []
+    # Checkpoints keep it under one of these names, and quantisers often spare it.
+    for path in ("mtp.layers.0", f"layers.{len(layers)}"):
+        tally = _Tally(scheme)
+        tally.add([*layer_matrices(layer, path), WeightMatrix("replicated", 2 * hidden**2)])
+        sizes.append(tally.sizes.total())
+    return max(sizes)
+
+
+def _layout_doubt(model: ModelFacts, config: Config, layers: list[Layer], is_fork: bool) -> str | None:
+    """Say what is unknown about the model's layers, and how they were counted.
+
+    Call it last, since a key is unknown if nothing has looked it up.
+    """
+    doubts = []
+    if model.model_type not in FAMILIES:
+        doubts.append(f"{model.architecture} is not a known architecture, and is sized by its familiar keys")
+    elif is_fork:
+        doubts.append(
+            f"{model.architecture} is not a known architecture, and is sized as a plain {model.model_type}"
+        )
+    if kinds := dict.fromkeys(layer.unknown_kind for layer in layers if layer.unknown_kind):
+        doubts.append(f"layers of the unknown kind {_listed(kinds)} are counted as full attention")
+    if keys := config.unknown_keys(only_structural=not doubts):
+        doubts.append(f"these keys of its config are unknown and not counted: {_listed(keys)}")
+    return "; ".join(doubts) or None
+
+
+def _listed(names: Iterable[str]) -> str:
+    text = ", ".join(re.sub(r"[^!-~]|[\"\\]", "?", name[:40]) for name in names)
+    if len(text) <= _MOST_NAMES_CHARACTERS:
+        return text
+    return text[:_MOST_NAMES_CHARACTERS].rpartition(", ")[0] + " and more"
 
 
 def _architecture(config: Json) -> str:
@@ -109,15 +185,14 @@ def _architecture(config: Json) -> str:
     return str(names[0])[:80]
 
 
-def _is_named_after(architecture: str, model_types: list[str]) -> bool:
-    """Return True if an architecture's name matches one of the model types.
+def _is_named_after(architecture: str, outer_type: str) -> bool:
+    """Return True if an architecture's name is that of its own config, or of a known family.
 
     Custom code often keeps the `model_type` of the family that it was forked from, so the type alone proves
     little.
     """
     stem = re.sub(rf"({'|'.join(_GENERATES)})$", "", architecture)
-    spelled = {re.sub(r"_text$|[^a-z0-9]", "", name.lower()) for name in model_types}
-    return re.sub(r"[^a-z0-9]", "", stem.lower()) in spelled
+    return plain_spelling(stem) == plain_spelling(outer_type) or model_type_of(stem) is not None
 
 
 def _text_config(outer: Json) -> Config:
@@ -134,97 +209,9 @@ def _rope_scaling(config: Config) -> tuple[str | None, float]:
 
 
 def _context_tokens(config: Config) -> int | None:
-    positions = config.size(*_CONTEXT, default=0)
+    positions = config.size(*CONTEXT, default=0)
     kind, factor = _rope_scaling(config)
     # The other kinds of scaling, and Gemma 3's, are already counted in max_position_embeddings.
     if kind in ("linear", "dynamic") and config.get("model_type") != "gemma3_text":
         positions = int(positions * factor)
     return positions or None
-
-
-def _encoder_parameters(tower: Config, text_hidden: int) -> int:
-    """Count the parameters of a vision or audio tower and its projector. Missing sizes are a ViT-L's."""
-    width = tower.size("embed_dim", *_HIDDEN, default=1024)
-    inner = tower.size(*_INTERMEDIATE, "encoder_ffn_dim", default=4 * width)
-    depth = tower.size("num_hidden_layers", "depth", "encoder_layers", default=24)
-    matrices = 3 if tower.get("hidden_act") == "silu" or tower.get("model_type") == "pixtral" else 2
-    merged = width * tower.size("spatial_merge_size", default=1) ** 2
-    return depth * width * (4 * width + matrices * inner) + merged * (merged + text_hidden)
-
-
-class _Decoder:
-    """Reads a decoder's sizes from its config, and lists its weight matrices."""
-
-    def __init__(self, config: Config, outer: Json) -> None:
-        self.config = config
-        self.layers = read_layers(config)
-        self.hidden = config.size(*_HIDDEN)
-        self.vocab = config.size("vocab_size", "padded_vocab_size", default=outer.get("vocab_size"))
-        attends = any(layer.attends for layer in self.layers)
-        self.heads = config.size(
-            "num_attention_heads", "n_head", "n_heads", "num_heads", default=None if attends else 64
-        )
-        self.kv_heads = config.size(
-            "num_key_value_heads",
-            "num_kv_heads",
-            "multi_query_group_num",
-            default=1 if config.get("multi_query") else self.heads,
-        )
-        self.head_dim = config.size(
-            "head_dim", "attention_head_dim", "kv_channels", default=max(1, self.hidden // self.heads)
-        )
-        self.intermediate = config.size("intermediate_size_mlp", *_INTERMEDIATE, default=4 * self.hidden)
-        if config.get("model_type") == "granitemoehybrid":
-            self.intermediate = config.size("shared_intermediate_size", default=self.intermediate)
-        self.tied = bool(outer.get("tie_word_embeddings", config.get("tie_word_embeddings")))
-        rank = config.size("kv_lora_rank", default=0)
-        self.latent = rank + config.size("qk_rope_head_dim") if rank else 0
-        recurrent = any(layer.recurrent for layer in self.layers)
-        self.mixer = read_mixer(config, self.hidden) if recurrent else None
-        self.experts = None
-        if any(layer.routed for layer in self.layers):
-            count = config.size(*EXPERT_COUNT)
-            active = config.size("num_experts_per_tok", "experts_per_token", "moe_k", "top_k_experts")
-            width = config.size("moe_intermediate_size", *_INTERMEDIATE)
-            self.experts = Experts(count=count, active=min(active, count), width=width)
-
-    def weights(self) -> Iterator[tuple[str, int, str]]:
-        """Yield each matrix's part, its parameter count and, if quantisers may pack it, its module's name."""
-        yield "embedding", self.vocab * self.hidden * (1 if self.tied else 2), ""
-        if self.config.family.learned_positions:
-            yield "replicated", self.config.size(*_CONTEXT) * self.hidden, ""
-        yield "replicated", (2 * len(self.layers) + 1) * self.hidden, ""
-        for index, layer in enumerate(self.layers):
-            for part, count, module in (*self._mixing(layer), *self._feed_forward(layer)):
-                yield part, count, module and f"model.layers.{index}.{module}"
-
-    def _mixing(self, layer: Layer) -> Iterator[tuple[str, int, str]]:
-        config, hidden = self.config, self.hidden
-        if layer.recurrent and self.mixer:
-            module = "linear_attn" if config.family.mixer == "delta" else "mamba"
-            yield "attention", self.mixer.parameters, f"{module}.out_proj"
-        if layer.attends and self.latent:
-            plain, value = config.size("qk_nope_head_dim"), config.size("v_head_dim")
-            query_rank, query = config.size("q_lora_rank", default=0), plain + config.size("qk_rope_head_dim")
-            per_head = (query_rank or hidden) * query + config.size("kv_lora_rank") * (plain + value)
-            yield "latent", hidden * (query_rank + self.latent), "self_attn.kv_a_proj_with_mqa"
-            yield "attention", self.heads * (per_head + value * hidden), "self_attn.o_proj"
-        elif layer.attends:
-            matrices = 3 if config.family.gated_attention else 2
-            yield "attention", matrices * hidden * self.heads * self.head_dim, "self_attn.o_proj"
-            yield "key_value", 2 * hidden * self.kv_heads * self.head_dim, "self_attn.k_proj"
-
-    def _feed_forward(self, layer: Layer) -> Iterator[tuple[str, int, str]]:
-        per_width = self.config.family.mlp_matrices * self.hidden
-        if layer.dense:
-            yield "feed_forward", per_width * self.intermediate, "mlp.down_proj"
-        if layer.routed and (experts := self.experts):
-            shared_width = self.config.size(
-                "shared_expert_intermediate_size",
-                "shared_intermediate_size",
-                "moe_shared_expert_intermediate_size",
-                default=experts.width * self.config.size("n_shared_experts", "num_shared_experts", default=0),
-            )
-            yield "experts", per_width * experts.width * experts.count, "mlp.experts.0.down_proj"
-            yield "feed_forward", per_width * shared_width, "mlp.shared_experts.down_proj"
-            yield "replicated", self.hidden * experts.count, ""

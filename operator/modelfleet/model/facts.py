@@ -47,6 +47,19 @@ class Experts(Record):
     width: int
 
 
+class CachedLayers(Record):
+    """What some layers each keep of a token: keys and values, a latent, or an indexer's key."""
+
+    layers: int = 1
+    heads: int = 1
+    """The heads that GPUs divide between them. A single one is whole on every GPU."""
+    head_bytes: int
+    fp8_head_bytes: int
+    """The size of a head's entry when the cache is quantised."""
+    tokens_per_entry: int = 1
+    windowed: bool = False
+
+
 class Quantization(Record):
     method: str
     bits: float
@@ -140,6 +153,12 @@ class ModelFacts(Record):
     """The size of one recurrent layer's state."""
     latent_size: int = 0
     """With MLA, the values that a layer keeps for a token."""
+    caches: list[CachedLayers] | None = None
+    """What the layers keep, where the sizes above don't tell. Read `layer_caches`."""
+    recent_bytes: int | None = None
+    """In a model that compresses its cache, what a sequence keeps of its newest tokens between steps."""
+    recent_token_bytes: int | None = None
+    """What such a model keeps of each token of a step under way."""
 
     experts: Experts | None = None
     quantization: Quantization | None = None
@@ -154,7 +173,23 @@ class ModelFacts(Record):
     """The size of all those layers' weights. `weights_bytes` leaves them out."""
     weights_measured: bool = False
     """Whether `weights_bytes` was summed from the files' headers, not derived from the config."""
+    reserve_bytes: int | None = None
+    """Memory to leave free for weights that a config with unknown keys may not show."""
     estimates: list[str] = Field([])
     """Why these facts may be wrong. Empty for an architecture that is known."""
 
     draft: Self | None = None
+
+    @property
+    def layer_caches(self) -> list[CachedLayers]:
+        """What the attending layers keep of each token."""
+        if self.caches is not None:
+            return self.caches
+        heads, values = (1, self.latent_size) if self.latent_size else (self.kv_heads, 2 * self.head_dim)
+        return [
+            CachedLayers(
+                layers=count, heads=heads, head_bytes=2 * values, fp8_head_bytes=values, windowed=windowed
+            )
+            for count, windowed in ((self.full_layers, False), (self.window_layers, True))
+            if count
+        ]

@@ -20,7 +20,7 @@ from modelfleet.runtimes.base import (
     SidecarNeeds,
     each_of,
 )
-from modelfleet.sizing.memory import KvLayout, ceil_div
+from modelfleet.sizing.memory import KvLayout, ceil_div, token_bytes
 from modelfleet.sizing.profiles import (
     ENCODER_BYTES,
     EngineProfile,
@@ -129,16 +129,16 @@ class LlamaCppProfile(EngineProfile):
         return int(moved * (model.parameters.experts * bits / 8 if bits else model.weights_bytes.experts))
 
     def kv_cache(self, setup: ModelSetup) -> KvLayout:
-        def token_bytes(model: ModelFacts, layers: int) -> int:
-            values = model.latent_size or 2 * model.kv_heads * model.head_dim
+        def on_fullest(model: ModelFacts, windowed: bool) -> int:
             element_bytes = _Q8_BYTES if setup.spec.engine.kv_cache_dtype == "int8" else 2
-            return int(values * element_bytes * layers * _share_of_layers(model, setup.gpus))
+            values = token_bytes(model, 1, 2, windowed) / 2
+            return int(values * element_bytes * _share_of_layers(model, setup.gpus))
 
         model, draft = with_mtp_layers(setup), setup.model.draft
         return KvLayout(
             self.page_tokens,
-            token_bytes(model, model.full_layers) + (token_bytes(draft, draft.layers) if draft else 0),
-            token_bytes(model, model.window_layers),
+            on_fullest(model, False) + (on_fullest(draft, False) + on_fullest(draft, True) if draft else 0),
+            on_fullest(model, True),
             model.window_tokens + _MICRO_BATCH_TOKENS,
             # States are kept in float32.
             int(2 * model.state_bytes * model.state_layers * _share_of_layers(model, setup.gpus)),

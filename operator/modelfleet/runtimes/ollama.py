@@ -11,6 +11,7 @@ from modelfleet.api.base import Json
 from modelfleet.api.spec import Spec
 from modelfleet.api.units import GIB, MIB
 from modelfleet.model.facts import ModelFacts
+from modelfleet.model.families import plain_spelling
 from modelfleet.runtimes.base import (
     FIXED_PORT,
     PORT,
@@ -23,7 +24,7 @@ from modelfleet.runtimes.base import (
 )
 from modelfleet.runtimes.llamacpp import LlamaCppProfile
 
-_SERIAL_TYPES = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotron_h")
+_SERIAL_TYPES = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotronh")
 
 _MODELS = "/tmp/ollama"
 _ALL_LAYERS = 999
@@ -62,7 +63,8 @@ class _OllamaProfile(LlamaCppProfile):
 
     def most_seqs(self, model: ModelFacts) -> int | None:
         """Return 1 for the models that Ollama runs one request at a time, whatever it is told."""
-        is_serial = model.task == "embed" or model.state_layers or model.model_type.startswith(_SERIAL_TYPES)
+        listed = plain_spelling(model.model_type).startswith(_SERIAL_TYPES)
+        is_serial = model.task == "embed" or model.state_layers or listed
         return 1 if is_serial else super().most_seqs(model)
 
     def micro_batch_tokens(self, model: ModelFacts, step_tokens: int) -> int:

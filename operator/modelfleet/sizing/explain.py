@@ -1,5 +1,6 @@
 """Turns a fitted replica into `status.plan`: its figures, its assumptions and its warnings."""
 
+import re
 from collections.abc import Iterator
 
 from modelfleet.api.plan import Plan
@@ -14,6 +15,7 @@ from modelfleet.sizing.profiles import kv_element_bytes
 from modelfleet.sizing.replica import ReplicaFit
 from modelfleet.sizing.shape import GpuShape
 
+_QUANTIZED_NAME = re.compile(r"[-_.]((?:NV|MX)?FP[48]|AWQ|GPTQ|INT[48])(?![^-_.])", re.IGNORECASE)
 _BITS_AT_LOAD = {"int8": 8, "fp8": 8, "int4": 4}
 
 
@@ -93,6 +95,14 @@ def _model_assumptions(replica: ReplicaFit) -> Iterator[str]:
         yield f"The weights include {format_bytes(model.mtp_bytes)} of multi-token prediction layers in all."
     if not model.weights_measured:
         yield "The weights are worked out from the config; the files' headers were not read."
+        if not model.quantization and (packed := _QUANTIZED_NAME.search(replica.setup.spec.model)):
+            yield (
+                f"The name says {packed[1]}, but the config names no quantisation, so weights are counted "
+                "at 16 bits. If the model has an hf_quant_config.json, put it beside config.json."
+            )
+    if model.reserve_bytes:
+        reserve = format_bytes(model.reserve_bytes)
+        yield f"The overhead includes {reserve} in all for weights that the config may not show."
     if model.parameters.encoder:
         yield "The memory for encoding images or audio is an estimate."
     if model.state_layers:

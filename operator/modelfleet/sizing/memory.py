@@ -51,6 +51,8 @@ class KvLayout:
     window_tokens: int = 0
     state_bytes: int = 0
     """The size of one sequence's state, summed over the recurrent layers."""
+    step_bytes: int = 0
+    """The size of one token of a step under way, in the layers that compress it afterwards."""
 
     @property
     def token_bytes(self) -> int:
@@ -63,27 +65,43 @@ class KvLayout:
         """
         window = round_up(self.window_tokens + step_tokens, self.page_tokens) + self.page_tokens
         kept = round_up(tokens, self.page_tokens)
-        return kept * self.full_bytes + min(kept, window) * self.window_bytes + self.state_bytes
+        passing = min(kept, window) * self.window_bytes + min(kept, step_tokens) * self.step_bytes
+        return kept * self.full_bytes + passing + self.state_bytes
 
 
 def gpu_cache(model: ModelFacts, gpus: int, element_bytes: int, page_tokens: int) -> KvLayout:
     """Return the layout for an engine that takes every kind of layer's pages from one pool, as vLLM does."""
-    # An MLA latent is whole on every GPU, and KV heads are repeated once GPUs outnumber them.
-    values = model.latent_size or 2 * ceil_div(model.kv_heads, gpus) * model.head_dim
-    layer_bytes = values * element_bytes
+    full_bytes, window_bytes = (token_bytes(model, gpus, element_bytes, each) for each in (False, True))
     full, window, state = _in_equal_groups(model.full_layers, model.window_layers, model.state_layers)
     state_bytes = ceil_div(model.state_bytes, gpus)
     if state and full + window:
         # Pages are all one size, so attention's grow until one holds a recurrent layer's state.
+        layer_bytes = ceil_div(full_bytes + window_bytes, model.full_layers + model.window_layers)
         page_tokens = round_up(ceil_div(state_bytes, layer_bytes), page_tokens)
         state_bytes = page_tokens * layer_bytes
     draft_bytes = gpu_cache(model.draft, gpus, element_bytes, page_tokens).token_bytes if model.draft else 0
     return KvLayout(
         page_tokens,
-        full * layer_bytes + draft_bytes,
-        window * layer_bytes,
+        full_bytes * full // (model.full_layers or 1) + draft_bytes,
+        window_bytes * window // (model.window_layers or 1),
         model.window_tokens,
-        state * state_bytes,
+        state * state_bytes + (model.recent_bytes or 0),
+        model.recent_token_bytes or 0,
+    )
+
+
+def token_bytes(model: ModelFacts, gpus: int, element_bytes: int, windowed: bool) -> int:
+    """Return one token's size on each GPU, summed over the windowed layers or over the others.
+
+    Heads are repeated once GPUs outnumber them.
+    """
+    return sum(
+        cache.layers
+        * ceil_div(cache.heads, gpus)
+        * (cache.fp8_head_bytes if element_bytes == 1 else cache.head_bytes * element_bytes // 2)
+        // cache.tokens_per_entry
+        for cache in model.layer_caches
+        if cache.windowed == windowed
     )
 
 

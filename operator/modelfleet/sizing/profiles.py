@@ -227,9 +227,14 @@ def paged_cache(setup: ModelSetup, page_tokens: int) -> KvLayout:
 def with_mtp_layers(setup: ModelSetup) -> ModelFacts:
     """Return the model with its multi-token prediction layers, if they are used, among those that keep KV."""
     model = setup.model
-    if not setup.uses_mtp:
+    # In a model that compresses its cache, those layers keep only a short window.
+    if not setup.uses_mtp or model.recent_bytes:
         return model
-    return model.model_copy(update={"full_layers": model.full_layers + model.mtp_layers})
+    caches = model.caches and [
+        cache if cache.windowed else cache.model_copy(update={"layers": cache.layers + model.mtp_layers})
+        for cache in model.caches
+    ]
+    return model.model_copy(update={"full_layers": model.full_layers + model.mtp_layers, "caches": caches})
 
 
 def without_vision(model: ModelFacts) -> ModelFacts:

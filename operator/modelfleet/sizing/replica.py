@@ -50,7 +50,8 @@ class ReplicaFit:
     def overhead_bytes(self) -> int:
         limits = self.setup, self.seqs, self.step_tokens
         scratch = 0 if self.generates else self.profile.scratch_bytes(*limits)
-        return self.profile.overhead_bytes(*limits) + scratch + self.index_bytes
+        reserve = (self.setup.model.reserve_bytes or 0) // (self.setup.gpus or 1)
+        return self.profile.overhead_bytes(*limits) + scratch + self.index_bytes + reserve
 
     @property
     def offloaded_bytes(self) -> int:

@@ -103,5 +103,8 @@ class Roofline:
 
     def _token_flops(self, context: int) -> float:
         model = self.model
-        attended = model.full_layers * context + model.window_layers * min(context, model.window_tokens)
+        entries: float = model.full_layers
+        if model.recent_bytes:  # Several tokens share each entry of a compressed cache.
+            entries = sum(cache.layers / cache.tokens_per_entry for cache in model.layer_caches)
+        attended = entries * context + model.window_layers * min(context, model.window_tokens)
         return 2 * self._active_parameters + 4 * attended * model.heads * model.head_dim

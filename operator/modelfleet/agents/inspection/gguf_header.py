@@ -10,6 +10,7 @@ from modelfleet.api.base import Json
 from modelfleet.model.chat_style import style_of_template
 from modelfleet.model.config import facts_from_config
 from modelfleet.model.facts import ModelFacts, Quantization, Task
+from modelfleet.model.gguf_config import config_of_gguf
 from modelfleet.model.tensors import Tensor, with_tensors
 
 _READ_BYTES = 4 << 20
@@ -17,27 +18,6 @@ _MOST_HEADER_BYTES = 64 << 20
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _RANK_POOLING = 4
-_MODEL_TYPES = {
-    "qwen2moe": "qwen2_moe",
-    "qwen3moe": "qwen3_moe",
-    "gemma3": "gemma3_text",
-    "gpt-oss": "gpt_oss",
-    "nomic-bert": "nomic_bert",
-    "modern-bert": "modernbert",
-}
-_CONFIG_KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.sliding_window": "sliding_window",
-    "expert_count": "num_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-}
 
 
 def read_metadata(files: ModelFiles, file: str) -> Json:
@@ -50,13 +30,13 @@ def gguf_facts(files: ModelFiles, shards: list[str]) -> ModelFacts:
     headers = [_Header(files, shard) for shard in shards]
     metadata, tensors = headers[0].metadata, [tensor for header in headers for tensor in header.tensors]
     kind = str(metadata.get("general.architecture"))[:40]
-    config = {key: metadata.get(f"{kind}.{name}") for name, key in _CONFIG_KEYS.items()}
-    config = {key: value for key, value in config.items() if value is not None} | {
-        "architectures": [f"{kind.capitalize()}ForCausalLM"],
-        "model_type": _MODEL_TYPES.get(kind, kind),
-        "vocab_size": metadata.get(f"{kind}.vocab_size") or metadata.get("tokenizer.ggml.tokens"),
-        "tie_word_embeddings": all(tensor.name != "output.weight" for tensor in tensors),
-    }
+    if not tensors:
+        raise ValueError("it holds no weights")
+    try:
+        config = config_of_gguf(metadata)
+    except (LookupError, TypeError) as error:
+        raise ValueError("its header lacks a size, or has one of the wrong kind") from error
+    config["tie_word_embeddings"] = all(tensor.name != "output.weight" for tensor in tensors)
     stored_bytes = sum(tensor.loaded_bytes for tensor in tensors)
     bits = round(8 * stored_bytes / max(1, sum(tensor.elements for tensor in tensors)), 2)
     packing = {"quant_method": "gptq", "bits": min(max(bits, 1), 16), "group_size": -1}
