@@ -13,14 +13,14 @@ _INSTRUCTION = "<Instruct>: {{ instruction or instruct or '%s' }}"
 QWEN3_TEMPLATE = (
     _JUDGE
     + _INSTRUCTION % "Given a web search query, retrieve relevant passages that answer the query"
-    + "\n<Query>: {{ messages[-2].content }}\n<Document>: {{ messages[-1].content }}<|im_end|>\n"
+    + "\n<Query>: {{ messages[0].content }}\n<Document>: {{ messages[-1].content }}<|im_end|>\n"
     # Jinja drops a template's last newline, and the model was trained with both.
     + "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
 )
 QWEN3_VL_TEMPLATE = (
     _JUDGE
     + _INSTRUCTION % "Given a search query, retrieve relevant candidates that answer the query."
-    + "<Query>:{{ messages[-2].content }}\n<Document>:{{ messages[-1].content }}<|im_end|>\n"
+    + "<Query>:{{ messages[0].content }}\n<Document>:{{ messages[-1].content }}<|im_end|>\n"
     + "<|im_start|>assistant{{ '\\n' }}"
 )
 UNKNOWN_PROMPT = "rerank with {}, whose prompt is unknown; set task: generate to serve it as a chat model"
