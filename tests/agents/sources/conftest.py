@@ -12,4 +12,5 @@ def _confined(monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setattr("modelfleet.agents.download._RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr("modelfleet.agents.sources.remote._RETRY_PAUSES_SECONDS", (0, 0))
     monkeypatch.setattr("signal.signal", lambda *_: None)

@@ -15,8 +15,6 @@ from modelfleet.cli.main import app
 from tests.agents.inspection.checkpoints import PARAMETERS, gguf_file
 from tests.agents.sources.steps import WEIGHTS, Planned, Relay, failure_of, model_files, serving
 
-pytestmark = pytest.mark.slow
-
 FILES = model_files()
 _numbers = itertools.count()
 
@@ -73,6 +71,7 @@ def test_a_model_is_sized_by_its_headers_and_then_downloaded(bucket, tmp_path):
     assert "3 MiB of 3 MiB" in planned.log
 
 
+@pytest.mark.slow
 def test_plan_reads_a_bucket(bucket, tmp_path):
     service = {
         "apiVersion": "modelfleet.dev/v1alpha1",
@@ -86,6 +85,7 @@ def test_plan_reads_a_bucket(bucket, tmp_path):
     assert json.loads(result.stdout)["kvBytesPerToken"] == 2 * 2 * 128 * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["/m-Q8_0.gguf", ":Q8_0"])
 def test_one_gguf_file_is_chosen(bucket, tmp_path, ending):
     content = gguf_file(tmp_path, gguf.GGMLQuantizationType.Q8_0)
@@ -94,6 +94,7 @@ def test_one_gguf_file_is_chosen(bucket, tmp_path, ending):
     assert (planned.download(), planned.held()) == (None, {"m-Q8_0.gguf": content})
 
 
+@pytest.mark.slow
 def test_later_uploads_that_change_no_planned_file_are_harmless(bucket, tmp_path):
     planned = Planned(bucket.model, tmp_path)
     bucket.put({"config.json": FILES["config.json"]})
@@ -118,6 +119,7 @@ def test_a_missing_object_is_told_from_a_changed_one(bucket, tmp_path):
     assert "has no bucket absent" in failure_of("s3://absent/chat")
 
 
+@pytest.mark.slow
 def test_a_versioned_bucket_keeps_serving_what_was_planned(bucket, tmp_path):
     bucket.client.put_bucket_versioning(Bucket=bucket.name, VersioningConfiguration={"Status": "Enabled"})
     bucket.put(second := model_files(1) | {"draft.json": b"{}"})
@@ -139,6 +141,7 @@ def test_a_wrong_key_says_so_and_is_not_quoted(bucket, tmp_path, monkeypatch):
     assert "are incomplete" in failure_of(bucket.model)
 
 
+@pytest.mark.slow
 def test_without_keys_only_a_public_bucket_is_read(bucket, tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
@@ -159,6 +162,7 @@ def test_cut_connections_are_resumed(bucket, tmp_path, monkeypatch):
     assert bucket.relay.sent_bytes < 1.3 * sum(map(len, FILES.values()))
 
 
+@pytest.mark.slow
 def test_the_next_pod_resumes_a_part(bucket, tmp_path):
     planned = Planned(bucket.model, tmp_path)
     planned.folder.mkdir()
@@ -168,6 +172,7 @@ def test_the_next_pod_resumes_a_part(bucket, tmp_path):
     assert bucket.relay.sent_bytes < sum(map(len, FILES.values())) - 900_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"ChecksumAlgorithm": "CRC32"}], ids=["md5", "crc32"])
 @pytest.mark.parametrize("part_sizes", [[1000], [5 << 20, 5 << 20, 1000]], ids=["whole", "parts"])
 def test_bytes_that_are_spoiled_on_the_way_are_never_served(bucket, tmp_path, options, part_sizes):
@@ -184,6 +189,7 @@ def test_bytes_that_are_spoiled_on_the_way_are_never_served(bucket, tmp_path, op
     assert (planned.download(), planned.held()["tokenizer.model"]) == (None, b"".join(parts))
 
 
+@pytest.mark.slow
 def test_an_upload_in_uneven_parts_is_not_taken_for_corrupt(bucket, tmp_path):
     parts = [bytes(5 << 20), bytes(6 << 20), b"end"]
     bucket.put_in_parts("tokenizer.model", parts)
@@ -191,9 +197,21 @@ def test_an_upload_in_uneven_parts_is_not_taken_for_corrupt(bucket, tmp_path):
     assert (planned.download(), planned.held()["tokenizer.model"]) == (None, b"".join(parts))
 
 
+@pytest.mark.slow
 def test_a_store_that_is_down_is_named(bucket):
     bucket.relay.shutdown()
     bucket.relay.server_close()
     assert failure_of(bucket.model).startswith(
         f"SourceUnreachable: {bucket.model} can't be read from 127.0.0.1"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 3, 12])
+def test_files_of_many_ranges_arrive_in_order(bucket, tmp_path, monkeypatch, count):
+    monkeypatch.setattr("modelfleet.agents.sources.bucket._RANGE_BYTES", 100_000)
+    monkeypatch.setattr("modelfleet.agents.sources.bucket._DIRECT_RANGE_BYTES", 300_000)
+    bucket.put(more := {f"{index}.txt": os.urandom(1_000_001) for index in range(count)} | {"empty.txt": b""})
+    planned = Planned(bucket.model, tmp_path)
+    assert (planned.download(), planned.held()) == (None, FILES | more)
+    assert "Trying again" not in planned.log

@@ -6,9 +6,9 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from itertools import islice
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
+from mmap import mmap
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -19,15 +19,16 @@ from botocore.session import Session
 from urllib3.exceptions import HTTPError
 
 from modelfleet.agents.sources.checksum import Checksum
-from modelfleet.agents.sources.remote import Archive, connection_cause
+from modelfleet.agents.sources.remote import Archive, connection_cause, resumed
 from modelfleet.api.base import Json
 from modelfleet.api.source import RemoteSource
 from modelfleet.model.report import InspectionError
 
 # One connection gets a small share of what a store can send, so ranges are read ahead side by side.
 _RANGE_BYTES = 8 << 20
-_RANGES_AHEAD = 12
-_CHUNK_BYTES = 1 << 20
+_RANGES_AHEAD = 8
+_DIRECT_RANGE_BYTES = 64 << 20
+_CHUNK_BYTES = 256 << 10
 _MOST_PAGES = 100
 _TRIES = 3
 _VERSION = re.compile(r"[0-9a-f]{24}-(\d+)")
@@ -56,6 +57,8 @@ class BucketFolder:
         self._prefix = f"{folder}/" if folder else ""
         self._host, self._is_signed = "its endpoint", True
         self._readers, self._streams = ThreadPoolExecutor(_RANGES_AHEAD), set[str]()
+        # Reused, since fresh memory for each range costs more than reading it.
+        self._buffers = [mmap(-1, _RANGE_BYTES) for _ in range(_RANGES_AHEAD)]
         with self._explained():
             self._client = self._connect()
             current = self._listing("list_objects_v2", "Contents")
@@ -73,22 +76,40 @@ class BucketFolder:
         return b"".join(self._range(file, start, start + count))
 
     def stream(self, file: str, start: int) -> Iterator[bytes]:
-        starts = iter(range(start, self._objects[file].size_bytes, _RANGE_BYTES))
-        ahead: deque[Future[list[bytes]]] = deque()
+        """Yield a file's bytes. The files in progress share the buffers that ranges are read ahead into."""
+        ahead: deque[tuple[Future[memoryview], mmap]] = deque()
+        size_bytes = self._objects[file].size_bytes
         self._streams.add(file)
         try:
-            while True:
-                # The files in progress share the ranges, which bounds the memory.
-                share = max(1, _RANGES_AHEAD // len(self._streams))
-                for at in islice(starts, max(0, share - len(ahead))):
-                    ahead.append(self._readers.submit(self._range, file, at, at + _RANGE_BYTES))
-                if not ahead:
-                    return
-                yield from ahead.popleft().result()
+            while ahead or start < size_bytes:
+                while start < size_bytes and (buffer := self._buffer_for(len(ahead))):
+                    ahead.append((self._readers.submit(self._read_into, buffer, file, start), buffer))
+                    start += _RANGE_BYTES
+                if ahead:
+                    content = ahead[0][0].result()
+                    for at in range(0, len(content), _CHUNK_BYTES):
+                        yield bytes(content[at : at + _CHUNK_BYTES])
+                    self._buffers.append(ahead.popleft()[1])
+                else:  # Other files keep enough connections busy.
+                    yield from self._range(file, start, start + _DIRECT_RANGE_BYTES)
+                    start += _DIRECT_RANGE_BYTES
         finally:
             self._streams.discard(file)
-            for future in ahead:
-                future.cancel()
+            wait([reading for reading, _ in ahead])
+            self._buffers.extend(buffer for _, buffer in ahead)
+
+    def _buffer_for(self, held: int) -> mmap | None:
+        """Take a free buffer for a file that holds some, if that is within its share. One is no gain."""
+        share = _RANGES_AHEAD // len(self._streams)
+        with suppress(IndexError):
+            return self._buffers.pop() if share > max(held, 1) else None
+        return None
+
+    def _read_into(self, buffer: mmap, file: str, start: int) -> memoryview:
+        buffer.seek(0)
+        for chunk in self._range(file, start, start + _RANGE_BYTES):
+            buffer.write(chunk)
+        return memoryview(buffer)[: buffer.tell()]
 
     def checksum(self, file: str) -> Checksum | None:
         """Return the checksum that the object was uploaded with, or else its ETag if that is an MD5."""
@@ -110,16 +131,19 @@ class BucketFolder:
         if not parts:
             return checksum
         try:
-            first, last = (
-                self._client.head_object(**self._naming(file), PartNumber=number)["ContentLength"]
-                for number in (1, int(parts))
-            )
+            first, last = self._part_bytes(file, 1), self._part_bytes(file, int(parts))
         except ClientError as error:
             if _status(error) not in (400, 416, 501):
                 raise
             return None
         is_even = last <= first and first * (int(parts) - 1) + last == self._objects[file].size_bytes
         return Checksum(checksum.algorithm, checksum.hex, first) if is_even else None
+
+    def _part_bytes(self, file: str, number: int) -> int:
+        # To a HEAD, SeaweedFS gives the whole object's size.
+        reply = self._client.get_object(**self._naming(file), PartNumber=number)
+        reply["Body"].close()
+        return int(reply["ContentLength"])
 
     def _connect(self) -> Any:
         """Sign with the keys or the identity that the AWS chain finds. With neither, sign nothing."""
@@ -167,23 +191,19 @@ class BucketFolder:
             raise InspectionError("ModelNotFound", message)
         raise self._changed(f"{self.name} (last in {current[-1]['file'][:100]})")
 
-    def _range(self, file: str, start: int, end: int) -> list[bytes]:
-        """Read a range. A connection that is cut after it has sent something is resumed."""
-        chunks, end = [], min(end, self._objects[file].size_bytes)
+    def _range(self, file: str, start: int, end: int) -> Iterator[bytes]:
+        end = min(end, self._objects[file].size_bytes)
+        return resumed(lambda at: self._range_once(file, at, end), start)
+
+    def _range_once(self, file: str, start: int, end: int) -> Iterator[bytes]:
+        if start >= end:
+            return
         with self._explained(file):
-            while (began := start) < end:
-                reply = self._client.get_object(**self._naming(file), Range=f"bytes={start}-{end - 1}")
-                with closing(reply["Body"]) as body:
-                    if reply["ContentLength"] != end - start:
-                        raise self._unreachable("it does not serve ranges of objects")
-                    try:
-                        while chunk := body.read(_CHUNK_BYTES):
-                            chunks.append(chunk)
-                            start += len(chunk)
-                    except (BotoCoreError, HTTPError):
-                        if start == began:
-                            raise
-        return chunks
+            reply = self._client.get_object(**self._naming(file), Range=f"bytes={start}-{end - 1}")
+            with closing(reply["Body"]) as body:
+                if reply["ContentLength"] != end - start:
+                    raise self._unreachable("it does not serve ranges of objects")
+                yield from body.iter_chunks(_CHUNK_BYTES)
 
     def _naming(self, file: str) -> Json:
         """Name an object so that the store refuses to send any other version of it."""

@@ -102,7 +102,7 @@ class TarLayer:
     def _opened(self, chunks: Iterable[bytes] | None = None) -> Iterator[tarfile.TarFile]:
         with (
             self._decompressed(chunks or self._chunks()) as content,
-            tarfile.open(fileobj=content, mode="r|", bufsize=_CHUNK_BYTES) as archive,
+            tarfile.open(fileobj=content, mode="r|", bufsize=_HEADER_READ_BYTES) as archive,
         ):
             yield archive
 

@@ -15,7 +15,7 @@ import requests
 from oras.auth import get_auth_backend
 from oras.container import Container
 
-from modelfleet.agents.sources.remote import connection_cause
+from modelfleet.agents.sources.remote import connection_cause, resumed
 from modelfleet.api.base import Json
 from modelfleet.model.report import InspectionError
 
@@ -76,23 +76,22 @@ class RegistryClient:
         return digest, json.loads(body)
 
     def blob(self, digest: str, start: int, end: int) -> Iterator[bytes]:
-        """Yield a range of a blob. A connection that is cut after it has sent something is resumed."""
-        while (began := start) < end:
-            headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-            with self._get(f"blobs/{digest}", headers) as reply:
-                skip = 0 if reply.status_code == 206 else start  # A registry need not serve ranges.
-                try:
-                    for chunk in reply.iter_content(_CHUNK_BYTES):
-                        piece, skip = chunk[skip : skip + end - start], max(0, skip - len(chunk))
-                        start += len(piece)
-                        yield piece
-                        if start == end and reply.status_code != 206:
-                            return
-                except requests.RequestException:
-                    if start == began:
-                        raise
-            if start == began:
-                raise self._unreachable(f"blob {digest[:19]} is shorter than its manifest says")
+        return resumed(lambda at: self._blob_once(digest, at, end), start)
+
+    def _blob_once(self, digest: str, start: int, end: int) -> Iterator[bytes]:
+        if start >= end:
+            return
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with self._get(f"blobs/{digest}", headers) as reply:
+            skip = 0 if reply.status_code == 206 else start  # A registry need not serve ranges.
+            for chunk in reply.iter_content(_CHUNK_BYTES):
+                piece, skip = chunk[skip : skip + end - start], max(0, skip - len(chunk))
+                start += len(piece)
+                yield piece
+                if start == end and reply.status_code != 206:
+                    return
+        if start < end:
+            raise self._unreachable(f"blob {digest[:19]} is shorter than its manifest says")
 
     @contextmanager
     def _get(self, path: str, headers: dict[str, str]) -> Iterator[requests.Response]:

@@ -4,7 +4,8 @@ import os
 import re
 import ssl
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from posixpath import basename
 from typing import Protocol
@@ -16,6 +17,7 @@ from modelfleet.model.report import InspectionError
 PASSING_REASONS = ("HubUnreachable", "SourceUnreachable")
 """The failures that are worth another try."""
 
+_RETRY_PAUSES_SECONDS = (0.2, 1.5)
 _TOKENIZER = re.compile(
     r"tokenizer[._].*|(special_tokens_map|added_tokens|vocab|merges|chat_template|tekken)\.\w+"
 )
@@ -52,6 +54,22 @@ def paths_within(subfolder: str, paths: Collection[str], repo: str) -> dict[str,
     if "config.json" in found and not any(map(_TOKENIZER.fullmatch, found)):
         found |= {path: path for path in paths if path == basename(path) and _TOKENIZER.fullmatch(path)}
     return found
+
+
+def resumed(read_from: Callable[[int], Iterator[bytes]], start: int) -> Iterator[bytes]:
+    """Yield what `read_from` does, and go on after a cut. Give up after a few tries that bring nothing."""
+    failures = 0
+    while True:
+        try:
+            for chunk in filter(None, read_from(start)):
+                start, failures = start + len(chunk), 0
+                yield chunk
+            return
+        except InspectionError as error:
+            if error.reason not in PASSING_REASONS or failures == len(_RETRY_PAUSES_SECONDS):
+                raise
+            time.sleep(_RETRY_PAUSES_SECONDS[failures])
+            failures += 1
 
 
 def trust_private_ca() -> None:
