@@ -75,6 +75,10 @@ bench-sizing: setup
 bench-serving: setup
 	$(BIN)/python -m benchmarks.engine_serving
 
+.PHONY: bench-download
+bench-download: setup
+	$(BIN)/python -m benchmarks.download $(BENCH_FLAGS)
+
 .PHONY: bench-gateway
 bench-gateway: setup
 	$(BIN)/python -m benchmarks.gateway

@@ -1,6 +1,6 @@
 {{- range $name, $own := .Values.models }}
 {{- $fields := mergeOverwrite (deepCopy $.Values.defaults) $own }}
-{{- $_ := required (printf "models.%s.model is missing: give a hub id or pvc://claim/path" $name) $fields.model }}
+{{- $_ := required (printf "models.%s.model is missing: give a hub id, or an s3://, oci:// or pvc:// address" $name) $fields.model }}
 ---
 apiVersion: modelfleet.dev/v1alpha1
 kind: InferenceService
