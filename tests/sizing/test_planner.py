@@ -329,3 +329,13 @@ def test_a_context_past_the_models_needs_rope_scaling():
         size(QWEN_32B, ["H200"], engine={"maxModelLen": "128k", "extraArgs": yarn}).plan.max_model_len
         == 131072
     )
+
+
+def test_a_stored_shape_stands_though_its_cache_would_now_be_reckoned_short():
+    fields = {"hardware": {"cpu": {}}, "engine": {"maxModelLen": 8192}}
+    first = size(SMOLLM, traffic={"concurrency": 1}, **fields)
+    # An earlier release planned exactly one context, with no page for vLLM to hold back.
+    shape = first.shape.model_copy(update={"kv_cache_bytes": 8192 * first.plan.kv_bytes_per_token})
+    busier = spec(traffic={"concurrency": 30}, **fields)
+    again = size_on_shape(busier, facts_from_config(SMOLLM), RUNTIMES["vllm"].profile, shape, Settings())
+    assert (again.shape, again.plan.kv_cache_tokens, again.plan.replicas) == (shape, 8192, 5)

@@ -125,8 +125,8 @@ def size_on_shape(
     # The stored pool stands, even if this release would work the overhead out differently.
     taken = weights + replica.overhead_bytes + shape.kv_cache_bytes
     index = 0 if gpu else max(0, shape.host_memory_bytes - taken)
-    replica = replace(replica, budget_bytes=taken + index, index_bytes=index)
-    if replica.short_bytes or (replica.missed_slos and not shape.misses_slo):
+    replica = replace(replica, budget_bytes=taken + index, index_bytes=index, is_stored=True)
+    if replica.missed_slos and not shape.misses_slo:
         return None
     return _sizing(explain(replica, gpu, price), shape, replica)
 

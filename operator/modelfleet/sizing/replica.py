@@ -45,6 +45,8 @@ class ReplicaFit:
     step_tokens: int
     index_bytes: int = 0
     """The part of the overhead that keeps track of the cache's pages."""
+    is_stored: bool = False
+    """Whether the limits are those of existing pods, which are taken to fit whatever this release reckons."""
 
     @cached_property
     def overhead_bytes(self) -> int:
@@ -85,7 +87,7 @@ class ReplicaFit:
 
     @property
     def short_bytes(self) -> int:
-        return max(0, self.context_bytes - self.pool_bytes)
+        return 0 if self.is_stored else max(0, self.context_bytes - self.pool_bytes)
 
     @property
     def request_bytes(self) -> int:
