@@ -6,7 +6,7 @@ from modelfleet.api.extra_args import split_arguments
 from modelfleet.api.plan import Unplannable
 from modelfleet.api.units import GIB, memory_bytes
 from tests.runtimes.rendering import Rendered
-from tests.sizing.cases import LLAMA_8B, config
+from tests.sizing.cases import LLAMA_8B, config, size
 
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 MOE = config("qwen3_moe", "Qwen3Moe", 48, 2048, 6144, 32, 4, 151936, 40960, head_dim=128, **EXPERTS)
@@ -114,3 +114,8 @@ def test_other_arguments_get_no_warning():
         "--enable-log-requests",
     )
     assert with_args("vllm", *arguments).plan.warnings == []
+
+
+def test_turning_off_chunked_prefill_is_warned_of():
+    plan = size(LLAMA_8B, ["H100"], engine={"extraArgs": ["--no-enable-chunked-prefill"]}).plan
+    assert "--no-enable-chunked-prefill, which may change the engine's memory" in plan.warnings[0]

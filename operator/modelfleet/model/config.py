@@ -3,14 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from modelfleet.api.base import Json
 from modelfleet.model.bundled_layout import read_layout
 from modelfleet.model.caches import read_caches, recent_tokens_bytes
-from modelfleet.model.facts import ModelFacts, Parts, Task, UnsupportedModel
+from modelfleet.model.facts import BAD_VALUE_ERRORS, ModelFacts, Parts, Task, UnsupportedModel
 from modelfleet.model.families import FAMILIES, Family, model_type_of, plain_spelling
-from modelfleet.model.keys import CONTEXT, HIDDEN, Config
+from modelfleet.model.keys import CONTEXT, HIDDEN, NESTED, Config, dispensable_keys, without_key
 from modelfleet.model.layers import Layer, dense_width, read_heads, read_layers, window_tokens
 from modelfleet.model.quantization import UNQUANTIZED, NumberFormat, Scheme
 from modelfleet.model.tasks import task_of, with_task
@@ -25,6 +26,7 @@ from modelfleet.model.weights import (
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
 _TOKENIZER_BYTES_PER_ENTRY = 100
 _UNKNOWN_WEIGHTS_SHARE = 0.1
+_MOST_KEYS_TRIED = 150
 _MOST_NAMES_CHARACTERS = 200  # A report holds 4 KB.
 
 
@@ -36,20 +38,39 @@ def facts_from_config(config: Json, task: Task | None = None) -> ModelFacts:
     try:
         architecture = _architecture(config)
         task = task or task_of(config, architecture)
-        if config.get("is_encoder_decoder") or not (task or architecture.endswith(_GENERATES)):
+        if config.get("is_encoder_decoder") or not (task or _may_generate(config, architecture)):
             raise UnsupportedModel(
                 f"{architecture} is not a decoder that generates text, an embedder or a reranker"
             )
-        facts = _read(config, architecture, generates=task is None)
+        facts = _read_leniently(config, architecture, generates=task is None)
         return with_task(facts, task) if task else facts
     except UnsupportedModel:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error) as error:
-        # The file is anyone's, and any of its values may have any type.
+    except BAD_VALUE_ERRORS as error:
         raise UnsupportedModel(f"its config has a value of the wrong kind ({str(error)[:80]})") from error
 
 
-def _read(outer: Json, architecture: str, generates: bool) -> ModelFacts:
+def _may_generate(config: Json, architecture: str) -> bool:
+    """Return True unless the name shows another head, or none. Custom code names its classes freely."""
+    if architecture.endswith(_GENERATES):
+        return True
+    if re.search(r"For[A-Z]", architecture):
+        return False
+    return not architecture.endswith("Model") or "AutoModelForCausalLM" in (config.get("auto_map") or ())
+
+
+def _read_leniently(outer: Json, architecture: str, generates: bool) -> ModelFacts:
+    """Read a config, if need be without one key. A new family may give a familiar key another form."""
+    try:
+        return _read(outer, architecture, generates)
+    except BAD_VALUE_ERRORS:
+        for key in dispensable_keys(outer)[:_MOST_KEYS_TRIED]:
+            with suppress(*BAD_VALUE_ERRORS):
+                return _read(without_key(outer, key), architecture, generates, ignored_key=key)
+        raise
+
+
+def _read(outer: Json, architecture: str, generates: bool, ignored_key: str | None = None) -> ModelFacts:
     whole = outer.get("thinker_config") or outer  # Of a model that also speaks, engines load only this part.
     config = _text_config(whole)
     layers = read_layers(config)
@@ -62,7 +83,8 @@ def _read(outer: Json, architecture: str, generates: bool) -> ModelFacts:
     scheme = Scheme(packing, config.get("expert_dtype")) if packing else None
 
     weights = _Tally(scheme)
-    weights.add(outer_matrices(config, vocab, len(layers), not tied and architecture.endswith(_GENERATES)))
+    has_head = not tied and (generates or architecture.endswith(_GENERATES))
+    weights.add(outer_matrices(config, vocab, len(layers), has_head))
     for index, layer in enumerate(layers):
         weights.add(layer_matrices(layer, f"layers.{index}"))
     vision = whole.get("vision_config", config.family.vision_defaults if "text_config" in whole else None)
@@ -78,6 +100,8 @@ def _read(outer: Json, architecture: str, generates: bool) -> ModelFacts:
     windowed = sum(layer.windowed for layer in keeping)
     mixers = [layer.mixer for layer in layers if layer.mixer]
     recent_token_bytes, recent_bytes = recent_tokens_bytes(layers)
+    if generates and not (keeping or mixers or recent_bytes):
+        raise UnsupportedModel("none of its layers keeps a cache or a state")
     facts = ModelFacts(
         architecture=architecture,
         model_type=str(config.get("model_type") or "")[:80],
@@ -110,7 +134,7 @@ def _read(outer: Json, architecture: str, generates: bool) -> ModelFacts:
         mtp_bytes=mtp_bytes,
     )
     is_fork = generates and not _is_named_after(architecture, str(outer.get("model_type")))
-    doubt = _layout_doubt(facts, config, layers, is_fork)
+    doubt = _layout_doubt(facts, config, layers, is_fork, ignored_key)
     caches = read_caches(layers)
     return facts.model_copy(
         update={
@@ -152,7 +176,9 @@ def _mtp_layer_bytes(layers: list[Layer], hidden: int, scheme: Scheme | None) ->
     return max(sizes)
 
 
-def _layout_doubt(model: ModelFacts, config: Config, layers: list[Layer], is_fork: bool) -> str | None:
+def _layout_doubt(
+    model: ModelFacts, config: Config, layers: list[Layer], is_fork: bool, ignored_key: str | None
+) -> str | None:
     """Say what is unknown about the model's layers, and how they were counted.
 
     Call it last, since a key is unknown if nothing has looked it up.
@@ -166,6 +192,8 @@ def _layout_doubt(model: ModelFacts, config: Config, layers: list[Layer], is_for
         )
     if kinds := dict.fromkeys(layer.unknown_kind for layer in layers if layer.unknown_kind):
         doubts.append(f"layers of the unknown kind {_listed(kinds)} are counted as full attention")
+    if ignored_key:
+        doubts.append(f"its config's {_listed([ignored_key])} has an unknown form and is not counted")
     if keys := config.unknown_keys(only_structural=not doubts):
         doubts.append(f"these keys of its config are unknown and not counted: {_listed(keys)}")
     return "; ".join(doubts) or None
@@ -196,7 +224,7 @@ def _is_named_after(architecture: str, outer_type: str) -> bool:
 
 
 def _text_config(outer: Json) -> Config:
-    nested = outer.get("text_config") or outer.get("llm_config") or outer.get("language_config")
+    nested = next(filter(None, map(outer.get, NESTED)), None)
     values = nested or outer
     family = FAMILIES.get(str(values.get("model_type")), Family())
     return Config({**family.nested_defaults, **values} if nested else values, family)

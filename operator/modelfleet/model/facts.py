@@ -3,6 +3,7 @@
 Revisions store them, so fields may only be added.
 """
 
+import re
 from typing import Literal, Self
 
 from pydantic import Field
@@ -14,6 +15,10 @@ Task = Literal["generate", "embed", "rerank"]
 
 class UnsupportedModel(ValueError):
     """The checkpoint is not a language model that can be sized. The message says why."""
+
+
+# A config is anyone's, and any of its values may have any type.
+BAD_VALUE_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error)
 
 
 class Parts(Record):

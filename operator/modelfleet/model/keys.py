@@ -11,6 +11,8 @@ HIDDEN = ("hidden_size", "n_embd", "d_model", "n_embed")
 INTERMEDIATE = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
 CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+LAYER_COUNT = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
+NESTED = ("text_config", "llm_config", "language_config")
 
 _LARGEST_SIZE = 2**31
 # Keys for training, sampling, positions, routing and bookkeeping, none of which changes a size.
@@ -23,6 +25,27 @@ _HARMLESS = re.compile(
 )
 # In a known family, only keys like these are taken for a new kind of layer.
 _STRUCTURAL = re.compile(r"latent|lora_rank|compress|kv_|expert|(linear|sparse)_att|layer_(types|pattern)")
+
+# No cautious figure can stand in for one of these.
+_ESSENTIAL = {*HIDDEN, *INTERMEDIATE, *CONTEXT, *EXPERT_COUNT, *LAYER_COUNT, *NESTED, "model_type"}
+_ESSENTIAL_WORDS = re.compile(
+    r"vocab_size$|intermediate_size$|^(n|num)_(\w+_)?heads?$|^head_dim$|^quantization_"
+)
+
+
+def dispensable_keys(config: Json) -> list[str]:
+    """List the keys, at the top and in a nested text config, without which a model can still be sized."""
+    sections = [config, *(config[name] for name in NESTED if isinstance(config.get(name), dict))]
+    keys = dict.fromkeys(key for section in sections for key, value in section.items() if value)
+    return [key for key in keys if key not in _ESSENTIAL and not _ESSENTIAL_WORDS.search(key)]
+
+
+def without_key(config: Json, key: str) -> Json:
+    return {
+        name: without_key(value, key) if name in NESTED and isinstance(value, dict) else value
+        for name, value in config.items()
+        if name != key
+    }
 
 
 class Config:

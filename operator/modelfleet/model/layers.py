@@ -6,7 +6,7 @@ from typing import Any
 from modelfleet.api.base import Json
 from modelfleet.model.facts import UnsupportedModel
 from modelfleet.model.families import FAMILIES
-from modelfleet.model.keys import EXPERT_COUNT, HIDDEN, INTERMEDIATE, Config
+from modelfleet.model.keys import EXPERT_COUNT, HIDDEN, INTERMEDIATE, LAYER_COUNT, Config
 from modelfleet.model.mixers import Mixer, read_mixer
 
 _MOST_LAYERS = 2048
@@ -109,7 +109,7 @@ def _swiglu_width(plain_width: float, multiple: int) -> int:
 
 def read_layers(config: Config) -> list[Layer]:
     listed = config.get("hybrid_override_pattern", "layer_types", "layers_block_type", "block_types") or []
-    count = config.size("num_hidden_layers", "n_layer", "num_layers", "n_layers", default=len(listed) or None)
+    count = config.size(*LAYER_COUNT, default=len(listed) or None)
     if count > _MOST_LAYERS:
         raise UnsupportedModel(f"its config has {count} layers, and at most {_MOST_LAYERS} can be sized")
     first_borrower = count - config.size("num_kv_shared_layers", default=0)

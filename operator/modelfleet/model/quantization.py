@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations, product
 
 from modelfleet.api.base import Json
-from modelfleet.model.facts import Quantization, UnsupportedModel
+from modelfleet.model.facts import BAD_VALUE_ERRORS, Quantization, UnsupportedModel
 
 DOUBT_PREFIX = "quantisation "
 _SCALE_BITS = 16
@@ -96,14 +96,27 @@ class Scheme:
         )
         self.doubt: str | None = None
         self._kv_fp8 = bool(config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo"))
-        self._default = self._default_format(config)
+        self._default = UNQUANTIZED
+        self._rules = [(_Modules(["lm_head"]), UNQUANTIZED)]
+        try:
+            self._default = self._default_format(config)
+            self._rules = self._read_rules(config, expert_dtype)
+        except UnsupportedModel:
+            raise
+        except BAD_VALUE_ERRORS:
+            self.doubt = (
+                f"{DOUBT_PREFIX}{self.method!r} is described in an unknown form, and every layer is counted "
+                f"at {self._default.bits:g} bits"
+            )
+
+    def _read_rules(self, config: Json, expert_dtype: str | None) -> list[tuple[_Modules, NumberFormat]]:
         spared = [name for key in _SPARED_KEYS for name in config.get(key) or ()]
         rules = [(spared, UNQUANTIZED), *self._named_formats(config)]
         if (expert_dtype or config.get("expert_dtype")) == "fp4":
             rules.append((["experts"], _MXFP4))
         if not config.get("lm_head"):
             rules.append((["lm_head"], UNQUANTIZED))
-        self._rules = [(_Modules(names), number_format) for names, number_format in rules if names]
+        return [(_Modules(names), number_format) for names, number_format in rules if names]
 
     def format_of(self, module: str) -> NumberFormat:
         return next((each for modules, each in self._rules if module in modules), self._default)
@@ -180,9 +193,8 @@ class Scheme:
 
 def _integers(config: Json) -> NumberFormat:
     bits = config.get("bits") or config.get("w_bit") or 4
-    return (
-        UNQUANTIZED if bits >= 16 else NumberFormat(bits, config.get("group_size", 128), _SCALE_BITS + bits)
-    )
+    group = 128 if config.get("group_size") is None else config["group_size"]
+    return UNQUANTIZED if bits >= 16 else NumberFormat(bits, group, _SCALE_BITS + bits)
 
 
 def _groups(config: Json) -> list[Json]:

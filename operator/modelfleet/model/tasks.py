@@ -12,6 +12,8 @@ TASK_NOUNS = {"generate": "a text generator", "embed": "an embedding model", "re
 # Their position ids begin after the padding token's.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet")
 _TEXT_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
+# Beside one of these, "embeddings" in a name means the model's own table, as in `chat-untied-embeddings`.
+_CHAT_WORDS = {"chat", "instruct", "tied", "untied", "resized"}
 
 
 def task_of(config: Json, architecture: str) -> Task | None:
@@ -31,7 +33,8 @@ def task_in_name(name: str) -> Task | None:
     words = set(re.split(r"[^a-z]+", name.rstrip("/").rpartition("/")[2].lower()))
     if words & {"rerank", "reranker", "reranking"}:
         return "rerank"
-    return "embed" if words & {"embed", "embedding", "embeddings"} else None
+    embeds = words & {"embed", "embedding", "embeddings"} and not words & _CHAT_WORDS
+    return "embed" if embeds else None
 
 
 def served_task(spec: Spec, model: ModelFacts) -> Task:
@@ -77,6 +80,7 @@ def check_task(spec: Spec, model: ModelFacts) -> None:
     if task == "generate":
         return
     engine, noun = spec.engine, TASK_NOUNS[task]
+    instead = ", or set task: generate for a chat model" * (not spec.task and has_text_head(model))
     for name, given in {
         "traffic.outputTokens": spec.traffic.output_tokens,
         "slo.tpot": spec.slo.tpot,
@@ -86,7 +90,7 @@ def check_task(spec: Spec, model: ModelFacts) -> None:
         "qualityGate": spec.quality_gate,
     }.items():
         if given:
-            message = f"{name} has no meaning for {noun}, which generates nothing. Remove it."
+            message = f"{name} has no meaning for {noun}, which generates nothing. Remove it{instead}."
             raise Unplannable("InvalidSpec", message)
     step = engine.max_num_batched_tokens
     if step and step < (least := engine.max_model_len or spec.traffic.prompt_tokens or 0):

@@ -23,7 +23,7 @@ QWEN3_VL_TEMPLATE = (
     + "<Query>:{{ messages[0].content }}\n<Document>:{{ messages[-1].content }}<|im_end|>\n"
     + "<|im_start|>assistant{{ '\\n' }}"
 )
-UNKNOWN_PROMPT = "rerank with {}, whose prompt is unknown; set task: generate to serve it as a chat model"
+UNKNOWN_PROMPT = "rerank with {}, whose prompt is unknown"
 
 
 def reranks_with_decoder(spec: Spec, model: ModelFacts) -> bool:

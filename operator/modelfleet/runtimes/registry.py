@@ -9,6 +9,7 @@ from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
 from modelfleet.hardware.supply import Supply
 from modelfleet.model.facts import ModelFacts
+from modelfleet.model.tasks import has_text_head, served_task
 from modelfleet.runtimes import auto, bundled, llamacpp, ollama, sglang, tensorrt_llm, vllm
 from modelfleet.runtimes.base import Runtime
 from modelfleet.sizing.planner import size_service
@@ -110,4 +111,6 @@ def _suggestion(spec: Spec, model: ModelFacts) -> str:
                 return f"Use runtime: {profile.name}{where}."
     if (asked := spec.engine.quantization) and not any(asked in each.quantizations for each in profiles):
         return "Name a checkpoint that is already quantised, such as AWQ or GPTQ, with runtime: vllm."
+    if served_task(spec, model) != "generate" and has_text_head(model):
+        return "To serve it as a chat model, set task: generate."
     return "No other runtime can serve this spec as it is; change that setting or the model."

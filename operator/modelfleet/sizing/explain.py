@@ -156,8 +156,10 @@ def _traffic_assumptions(replica: ReplicaFit) -> Iterator[str]:
 
 def _model_warnings(replica: ReplicaFit) -> Iterator[str]:
     setup = replica.setup
-    if setup.model.estimates:
-        yield f"These figures are an estimate and may be far off: {setup.model.estimates[0]}."
+    for doubt in setup.model.estimates:
+        yield f"These figures are an estimate and may be far off: {doubt}."
+    for doubt in setup.model.draft.estimates if setup.model.draft else ():
+        yield f"The draft model's figures are an estimate and may be far off: {doubt}."
     if setup.gpus and splits_groups(setup.model, replica.profile, setup.gpus):
         yield (
             f"Over {setup.gpus} GPUs the checkpoint's quantisation groups don't divide evenly, and the "
@@ -176,7 +178,7 @@ def _traffic_warnings(replica: ReplicaFit, gpu: GpuShape | None) -> Iterator[str
     if replica.context < wanted:
         yield f"maxModelLen is {replica.context}, where {wanted} would suit; longer requests are refused."
     if replica.context_bytes > replica.safe_pool_bytes:
-        spare = format_bytes(replica.pool_bytes - replica.context_bytes)
+        spare = format_bytes(max(0, replica.pool_bytes - replica.context_bytes))
         yield f"One request of maxModelLen leaves only {spare}, within this plan's error: it may not start."
     for name, seconds in replica.missed_slos.items():
         yield (

@@ -11,7 +11,7 @@ from modelfleet.sizing.replica import ReplicaFit
 _MEMORY_WORDS = frozenset(
     """
     mem memory ram swap offload offloading hicache hierarchical mlock mmap moe experts expert eplb ep kt
-    kv block page mamba ssm swa sliding checkpoints cache
+    kv block page mamba ssm swa sliding checkpoints cache chunked
     dtype quantization quant overrides override lora loras adapter vector mm mmproj multimodal image video
     parallel dp dcp nnodes graph cudagraph compilation compile spec speculative draft
     ot otd cmoe ncmoe cmoed ncmoed nkvo cram ctxcp mmu fa flash cc
