@@ -264,19 +264,20 @@ def test_given_cpu_memory_is_spent_to_the_byte():
     assert plan.max_model_len <= plan.kv_cache_tokens < 8192
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"hardware": {"cpu": {}}},
-        {"hardware": {"cpu": {}}, "engine": {"maxModelLen": 2048}},
-        {"hardware": {"cpu": {}}, "engine": {"maxModelLen": 2000}},
-    ],
-)
-def test_vllm_gets_a_page_beyond_its_context_as_it_will_not_start_without(fields):
+@pytest.mark.parametrize("engine", [{}, {"maxModelLen": 2048}, {"maxModelLen": 2000}])
+def test_vllm_gets_a_page_beyond_its_context_as_it_will_not_start_without(engine):
     traffic = {"concurrency": 1, "promptTokens": 100, "outputTokens": 100}
-    plan = size(SMOLLM, runtime="vllm", traffic=traffic, **fields).plan
+    plan = size(SMOLLM, runtime="vllm", hardware={"cpu": {}}, traffic=traffic, engine=engine).plan
 
     assert plan.kv_cache_tokens >= plan.max_model_len + 128
+
+
+def test_vllm_on_the_cpu_has_room_for_its_checkpoint_in_the_page_cache_too():
+    sizing = size(SMOLLM | {"num_hidden_layers": 270}, runtime="vllm", hardware={"cpu": {}})
+    plan, shape = sizing.plan, sizing.shape
+
+    measured_in_a_pod = plan.weights_bytes + 2280 * 2**20
+    assert shape.host_memory_bytes - measured_in_a_pod - shape.download_bytes >= plan.kv_cache_bytes
 
 
 def test_planned_cpu_memory_follows_the_traffic():

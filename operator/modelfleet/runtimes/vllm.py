@@ -159,7 +159,10 @@ class _VllmProfile(EngineProfile):
         release = _release(setup.spec)
         activations = activation_bytes(setup, seqs, step_tokens, 15 if release >= (0, 17) else 39)
         if not setup.gpus:
-            return activations + int(2.5 * GIB)
+            # It won't start unless the KV cache fits in what is free of the pod's memory limit, and it
+            # counts the page cache as used. Loading has just filled that with the checkpoint.
+            checkpoints = sum(each.download_bytes for each in (setup.model, setup.model.draft) if each)
+            return activations + int(2.5 * GIB) + checkpoints
         # NCCL and the like took 0.5 GiB up to 0.18 and 2.1 on 0.19. Later releases are given the
         # mean of the two, so that the margin covers either.
         shared_gib = 0.5 if release < (0, 19) else 2.1 if release == (0, 19) else 1.3
