@@ -140,9 +140,10 @@ class BucketFolder:
         return Checksum(checksum.algorithm, checksum.hex, first) if is_even else None
 
     def _part_bytes(self, file: str, number: int) -> int:
-        # To a HEAD, SeaweedFS gives the whole object's size.
-        reply = self._client.get_object(**self._naming(file), PartNumber=number)
-        reply["Body"].close()
+        reply = self._client.head_object(**self._naming(file), PartNumber=number)
+        if reply["ContentLength"] == self._objects[file].size_bytes:  # SeaweedFS tells only a GET.
+            reply = self._client.get_object(**self._naming(file), PartNumber=number)
+            reply["Body"].close()
         return int(reply["ContentLength"])
 
     def _connect(self) -> Any:
