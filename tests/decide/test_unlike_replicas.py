@@ -120,3 +120,10 @@ def test_the_replica_that_was_scored_is_not_counted_on_top_of_the_old_ones(monke
     monkeypatch.setattr(review, "follow_trial", lambda *_: Verdict(passed=True, message=""))
     cluster.run(3)
     assert cluster.ready() == {2: 1}
+
+
+def test_a_move_to_a_large_card_and_back_ends_with_the_planned_count():
+    cluster = PaperCluster({"L4": 32, "H100": 8}, autoscaling=BOUNDS, **on("L4"))
+    cluster.run(15, **on("H100"))
+    cluster.run(15, **on("L4"))
+    assert cluster.ready() == {3: 1}

@@ -45,9 +45,9 @@ def scale_service(
     if last and last.replicas and counted_in and counted_in != active:
         counts = {r.name: workloads.wanted_replicas(r.name) for r in revisions if r.was_ready}
         if any(sizes.get(name, 1) != 1 for name in (counted_in, *counts)):
-            # A count that no load has changed only came from the old plan. A failing revision may look idle.
+            # A failing revision may look idle.
             has_failed = any(r.name == counted_in and r.undone for r in revisions)
-            is_unknown = has_failed or not (readings.history.knows_load or last.reason == ScaleReason.PLANNED)
+            is_unknown = has_failed or not (readings.history.knows_load or _is_as_planned(last, before))
             if counted_in in counts:
                 counts[counted_in] = last.replicas
             # Revisions overlap during a rollout, so the largest of them counts, and not their sum.
@@ -102,6 +102,12 @@ def _last_sizing(active: StoredRevision, before: Status) -> Sizing:
     if shown is None or shown.replicas <= sizing.plan.replicas:
         return sizing
     return replace(sizing, plan=sizing.plan.model_copy(update={"replicas": shown.replicas}))
+
+
+def _is_as_planned(last: ScaleDecision, before: Status) -> bool:
+    """Say whether the count only came from a plan, and so says nothing of the load."""
+    within_plan = before.plan is not None and last.replicas <= before.plan.replicas
+    return last.reason == ScaleReason.PLANNED or (last.reason == ScaleReason.RESIZED and within_plan)
 
 
 def _last_decision(before: Status) -> ScaleDecision | None:
