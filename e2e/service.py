@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from e2e.cluster.base import Cluster
 from e2e.cluster.client import Manifest
@@ -108,9 +109,12 @@ class Service:
         return [line for line in lines if wanted.items() <= line.items()]
 
     def gauge(self, pod: str, name: str) -> float:
-        families = text_string_to_metric_families(self._client.api.call("GET", self._on_pod(pod, "metrics")))
-        (value,) = (sample.value for family in families for sample in family.samples if sample.name == name)
+        (value,) = (sample.value for sample in self.metrics(pod) if sample.name == name)
         return float(value)
+
+    def metrics(self, pod: str) -> list[Sample]:
+        families = text_string_to_metric_families(self._client.api.call("GET", self._on_pod(pod, "metrics")))
+        return [sample for family in families for sample in family.samples]
 
     def is_healthy(self, pod: str) -> bool:
         return self._client.answers(self._on_pod(pod, "health"))
@@ -118,13 +122,13 @@ class Service:
     def wait_for(self, what: str, probe: Callable[[], T | None]) -> T:
         return wait_for(f"{self.name}: {what}", probe, PATIENCE_SECONDS, interval_seconds=0.2)
 
-    def wait_until_it_answers(self) -> Self:
+    def wait_until_it_answers(self, patience_seconds: float = PATIENCE_SECONDS) -> Self:
         def is_ready() -> bool:
             if stalled := self.condition("Stalled"):
                 raise ClusterError(f"{self.name} is stalled: {stalled['message']}")
             return self.condition("Ready") is not None
 
-        self.wait_for("Ready", is_ready)
+        wait_for(f"{self.name}: Ready", is_ready, patience_seconds, interval_seconds=0.2)
         self.wait_for("the gateway to list it", lambda: answers(f"{self._base_url}/models/{self.name}"))
         return self
 

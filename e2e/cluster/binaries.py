@@ -14,7 +14,16 @@ from pathlib import Path
 from e2e.cluster import buildah, cgroups, components, debian
 from e2e.cluster.base import Cluster, Image
 from e2e.cluster.credentials import write_credentials, write_kubeconfig
-from e2e.cluster.host import REPOSITORY, ClusterError, cache_directory, last_lines, run, say, wait_for
+from e2e.cluster.host import (
+    REPOSITORY,
+    ClusterError,
+    Command,
+    cache_directory,
+    last_lines,
+    run,
+    say,
+    wait_for,
+)
 from e2e.cluster.tools import package, tool
 
 _NAMESPACES = ("--pid", "--fork", "--kill-child", "--mount-proc", "--net", "--uts", "--ipc")
@@ -132,4 +141,5 @@ class BinaryCluster(Cluster):
     def _ctr(self, *args: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
         # Through /proc the path is short enough for a socket, however deep the checkout lies.
         address = f"/proc/{self._pid()}/root{components.CONTAINERD_SOCKET}"
-        return run([self._containerd / "ctr", "--address", address, "--namespace=k8s.io", *args], check=check)
+        command: Command = [self._containerd / "ctr", "--address", address, "--namespace=k8s.io", *args]
+        return run(command, check=check, timeout_seconds=buildah.COPY_SECONDS)

@@ -9,6 +9,7 @@ from e2e.cluster.debian import bootstrap_python_system
 from e2e.cluster.host import Command, cache_directory, locked, run, run_aloud, say, supports_overlay
 
 BASE_IMAGE = "localhost/modelfleet-base:bookworm"
+COPY_SECONDS = 900  # vLLM's image is nearly 3 GB.
 
 
 def export(image: Image, context: Path, archive: Path) -> None:
@@ -24,7 +25,8 @@ def export(image: Image, context: Path, archive: Path) -> None:
                 _buildah("build", *options, *on_base.build_options(context)),
                 show=r"(\[\d+/\d+\] )?STEP \S+ RUN|Successfully installed",
             )
-        run(_buildah("push", "--quiet", image.name, f"docker-archive:{archive}:{image.name}"))
+        target = f"docker-archive:{archive}:{image.name}"
+        run(_buildah("push", "--quiet", image.name, target), timeout_seconds=COPY_SECONDS)
 
 
 def _build_base() -> None:
