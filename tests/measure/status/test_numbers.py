@@ -5,15 +5,15 @@ import json
 import pytest
 from prometheus_client import CollectorRegistry
 
-from modelfleet.api import kinds
 from modelfleet.api.identity import ServiceKey
 from modelfleet.api.settings import Settings
 from modelfleet.api.spec import Spec
+from modelfleet.api.status import Status
 from modelfleet.cli.manifest import ServiceManifest
 from modelfleet.cli.plan import size
-from modelfleet.controller.cache import ObjectCache
 from modelfleet.controller.metrics import ServiceMetrics
 from modelfleet.decide.holdings import Holdings
+from modelfleet.decide.snapshot import Children, Snapshot
 from modelfleet.manifests.children import render_children
 from modelfleet.measure.cluster import LiveService
 from modelfleet.measure.status.from_prometheus import sort_by_service
@@ -150,28 +150,21 @@ def test_prometheus_series_find_their_service_by_label_or_pod_and_count_once():
 @pytest.mark.parametrize(("prices", "cost"), [({"l40s": 1.5}, 6), ({"H100": 5}, None)])
 def test_the_operator_prices_the_pods_that_hold_gpus_at_todays_prices(prices, cost):
     given = {"model": "a/b", "hardware": {"gpus": ["L40S"], "gpusPerReplica": 2}, "slo": {"tpot": "60ms"}}
-    spec, facts, cache = Spec.model_validate(given), facts_from_config(LLAMA_8B), ObjectCache()
+    spec, facts = Spec.model_validate(given), facts_from_config(LLAMA_8B)
     sizing = size(ServiceManifest("chat", "team", spec), facts, Settings())
     revision, deployment, *_ = render_children("chat", "team", spec, facts, sizing, Settings())
 
-    def put(kind, item, **meta):
-        cache.put(kind, item | {"metadata": item["metadata"] | meta | {"resourceVersion": "1"}})
-
-    put(
-        kinds.INFERENCE_SERVICES, {"metadata": META, "spec": given, "status": {"plan": sizing.plan.to_json()}}
-    )
-    put(kinds.INFERENCE_SERVICES, {"metadata": META, "spec": {}}, name="broken")
-    put(kinds.REVISIONS, revision)
-    for name, node, phase in [
-        ("a", "n", "Running"),
-        ("b", "n", "Pending"),
-        ("c", None, "Pending"),
-        ("d", "n", "Failed"),
-    ]:
-        pod = deployment["spec"]["template"] | {"spec": {"nodeName": node}, "status": {"phase": phase}}
-        put(kinds.PODS, pod, name=name, namespace="team")
+    pods = [
+        deployment["spec"]["template"] | {"spec": {"nodeName": node}, "status": {"phase": phase}}
+        for node, phase in [("n", "Running"), ("n", "Pending"), (None, "Pending"), ("n", "Failed")]
+    ]
+    children, status = Children({"only": revision}, pods=pods), Status(plan=sizing.plan)
+    metrics = ServiceMetrics(Settings.model_validate({"gpus": {"prices": prices}}))
+    for name, written in (("chat", given), ("broken", {})):
+        resource = {"metadata": META | {"name": name, "uid": name}, "spec": written}
+        metrics.record(ServiceKey("team", name), Snapshot(resource, None, children), status)
     registry = CollectorRegistry()
-    registry.register(ServiceMetrics(cache, Settings.model_validate({"gpus": {"prices": prices}})))
+    registry.register(metrics)
 
     labels = {"namespace": "team", "inferenceservice": "chat"}
     names = ["gpus", "cost_per_hour", "max_replicas", "slo_tpot_seconds", "slo_ttft_seconds"]
