@@ -119,7 +119,7 @@ class _Copier:
             unpacked = ((file, self._watched(chunks)) for file, chunks in archive.unpack(wanted))
             store.add_together(unpacked, remote.sizes)
 
-    def _watched(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    def _watched(self, chunks: Iterator[bytes | memoryview]) -> Iterator[bytes | memoryview]:
         for chunk in chunks:
             if self.stopping.is_set():
                 raise _Stopped

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -84,14 +85,14 @@ class Store:
         file: str,
         size_bytes: int | None,
         checksum: Checksum | None,
-        read_from: Callable[[int], Iterable[bytes]],
+        read_from: Callable[[int], Iterable[bytes | memoryview]],
     ) -> None:
         """Download one file. It resumes another pod's try if there is a checksum to verify what that left."""
         while not self.has(file, size_bytes):
             self._publish(file, self._fill(file, size_bytes, checksum, read_from))
 
     def add_together(
-        self, files: Iterable[tuple[str, Iterable[bytes]]], sizes: Mapping[str, int | None]
+        self, files: Iterable[tuple[str, Iterable[bytes | memoryview]]], sizes: Mapping[str, int | None]
     ) -> None:
         """Download files that are checked together. None gets its name until `files` has ended."""
         parts = {}
@@ -106,22 +107,31 @@ class Store:
         file: str,
         size_bytes: int | None,
         checksum: Checksum | None,
-        read_from: Callable[[int], Iterable[bytes]],
+        read_from: Callable[[int], Iterable[bytes | memoryview]],
     ) -> Path:
         """Fill a file's part, and return its path."""
         part, own_bytes = self._take_part(file)
         verifier = Verifier(checksum) if checksum else None
-        with open(os.open(part, os.O_RDWR | os.O_CREAT, 0o664), "r+b") as written:
+        with (
+            open(os.open(part, os.O_RDWR | os.O_CREAT, 0o664), "r+b") as written,
+            ThreadPoolExecutor(1) as hasher,
+        ):
             if verifier:
-                while chunk := written.read(_READ_BYTES):
-                    verifier.update(chunk)
+                while held := written.read(_READ_BYTES):
+                    verifier.update(held)
             else:
                 written.seek(min(own_bytes, _size(part)))
             if size_bytes is None or written.tell() < size_bytes:
                 for chunk in read_from(written.tell()):
-                    if verifier:
-                        verifier.update(chunk)
-                    written.write(chunk)
+                    if verifier and len(chunk) > _READ_BYTES:
+                        # A large chunk is worth a hand-over, so that it is hashed while it is written.
+                        hashing = hasher.submit(verifier.update, chunk)
+                        written.write(chunk)
+                        hashing.result()
+                    else:
+                        if verifier:
+                            verifier.update(chunk)
+                        written.write(chunk)
                     self._written[file] = part, written.tell()
             got_bytes = written.tell()
             if size_bytes is not None and got_bytes < size_bytes:
@@ -167,7 +177,7 @@ class Store:
         return list(path.parent.glob(f".{glob.escape(path.name)}.part-*"))
 
 
-def _from_the_start(chunks: Iterable[bytes], start: int) -> Iterable[bytes]:
+def _from_the_start(chunks: Iterable[bytes | memoryview], start: int) -> Iterable[bytes | memoryview]:
     assert start == 0
     return chunks
 

@@ -75,7 +75,7 @@ class BucketFolder:
     def read(self, file: str, start: int, count: int) -> bytes:
         return b"".join(self._range(file, start, start + count))
 
-    def stream(self, file: str, start: int) -> Iterator[bytes]:
+    def stream(self, file: str, start: int) -> Iterator[bytes | memoryview]:
         """Yield a file's bytes. The files in progress share the buffers that ranges are read ahead into."""
         ahead: deque[tuple[Future[memoryview], mmap]] = deque()
         size_bytes = self._objects[file].size_bytes
@@ -86,9 +86,7 @@ class BucketFolder:
                     ahead.append((self._readers.submit(self._read_into, buffer, file, start), buffer))
                     start += _RANGE_BYTES
                 if ahead:
-                    content = ahead[0][0].result()
-                    for at in range(0, len(content), _CHUNK_BYTES):
-                        yield bytes(content[at : at + _CHUNK_BYTES])
+                    yield ahead[0][0].result()
                     self._buffers.append(ahead.popleft()[1])
                 else:  # Other files keep enough connections busy.
                     yield from self._range(file, start, start + _DIRECT_RANGE_BYTES)

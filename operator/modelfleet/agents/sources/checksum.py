@@ -44,7 +44,7 @@ class Verifier:
         self._whole, self._part = self._new(), self._new()
         self._in_part_bytes = 0
 
-    def update(self, chunk: bytes) -> None:
+    def update(self, chunk: bytes | memoryview) -> None:
         if not (part_bytes := self._checksum.part_bytes):
             self._whole.update(chunk)
             return

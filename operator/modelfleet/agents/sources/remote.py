@@ -38,8 +38,11 @@ class RemoteFiles(ModelFiles, Protocol):
 
     def checksum(self, file: str) -> Checksum | None: ...
 
-    def stream(self, file: str, start: int) -> Iterator[bytes]:
-        """Yield a file's bytes from `start` to its end. After a failure, the caller resumes."""
+    def stream(self, file: str, start: int) -> Iterator[bytes | memoryview]:
+        """Yield a file's bytes from `start` to its end. After a failure, the caller resumes.
+
+        A chunk is valid only until the next is asked for.
+        """
 
 
 def paths_within(subfolder: str, paths: Collection[str], repo: str) -> dict[str, str]:
