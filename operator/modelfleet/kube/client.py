@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from kubernetes.aio.client import ApiClient
@@ -222,6 +224,11 @@ async def connect(kubeconfig: Path | None = None, user_agent: str = _MANAGER) ->
     configuration = await load_configuration(kubeconfig)
     # Each watch holds a connection, so under any limit enough namespaces would block all other calls.
     configuration.connection_pool_maxsize = 0
+    # With trust_env, aiohttp reads the environment and ~/.netrc again for each request, on a thread.
+    may_use_proxy = bool(getproxies().keys() - {"no"}) and not proxy_bypass(
+        urlsplit(configuration.host).hostname or ""
+    )
+    configuration.client_session_kwargs = {"trust_env": may_use_proxy}
     async with ApiClient(configuration) as client:
         client.user_agent = user_agent
         yield Kube(client)
