@@ -86,3 +86,19 @@ def repeating(request: Callable[[], None], clients: int) -> Iterator[None]:
             ending.set()
             for outcome in running:
                 outcome.result()
+
+
+def remove_a_pod_in_mid_stream(
+    service: Service, output_tokens: int
+) -> tuple[dict[str, Stream[Completion]], str]:
+    """Scale two pods down to one. Return each pod's open stream, and the pod that is leaving."""
+    # The default delay has kept both pods. Whichever goes when it is shortened has a stream.
+    streams = open_a_stream_on_each_pod(service, output_tokens)
+    service.change(autoscaling={"scaleDownDelay": "1s"})
+    (leaving,) = service.wait_for(
+        "a pod to be removed",
+        lambda: [
+            p["metadata"]["name"] for p in service.engine_pods() if "deletionTimestamp" in p["metadata"]
+        ],
+    )
+    return streams, leaving

@@ -2,7 +2,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from e2e.load import RUNNING, open_a_stream_on_each_pod, open_stream, read_to_the_end, steady_load
+from e2e.load import (
+    RUNNING,
+    open_stream,
+    read_to_the_end,
+    remove_a_pod_in_mid_stream,
+    steady_load,
+)
 from e2e.service import on_cpu
 
 CPU_SECONDS = "process_cpu_seconds_total"
@@ -39,15 +45,7 @@ def test_a_queue_adds_a_replica_and_its_removal_cuts_no_stream(service_named):
     assert service.event_messages("QueueLength")
     assert not service.event_messages("KVUtilization")
 
-    # The default delay has kept both pods. Whichever goes when it is shortened has a stream.
-    streams = open_a_stream_on_each_pod(service, long_tokens)
-    service.change(autoscaling={"scaleDownDelay": "1s"})
-    (leaving,) = service.wait_for(
-        "a pod to be removed",
-        lambda: [
-            p["metadata"]["name"] for p in service.engine_pods() if "deletionTimestamp" in p["metadata"]
-        ],
-    )
+    streams, leaving = remove_a_pod_in_mid_stream(service, long_tokens)
     (staying,) = streams.keys() - {leaving}
     assert service.gauge(staying, RUNNING) == 1
     streams[staying].close()

@@ -9,7 +9,13 @@ import pytest
 
 from e2e.cluster.host import REPOSITORY
 from e2e.cluster.mirror import add_copy_with_template, mirror_directory, mirror_model
-from e2e.load import RUNNING, open_a_stream_on_each_pod, open_stream, read_to_the_end, steady_load
+from e2e.load import (
+    RUNNING,
+    open_stream,
+    read_to_the_end,
+    remove_a_pod_in_mid_stream,
+    steady_load,
+)
 from e2e.service import SMOLLM, on_cpu
 from e2e.vllm import provide_image
 from modelfleet.telemetry import metric_names
@@ -90,15 +96,7 @@ def test_it_calls_tools_scales_on_its_queue_and_drains(service_named, on_vllm):
     service.wait_for_ready_replicas(2)
     assert restarts(service) == [0, 0]
 
-    # The default delay has kept both pods. Whichever goes when it is shortened has a stream.
-    streams = open_a_stream_on_each_pod(service, long_tokens)
-    service.change(autoscaling={"scaleDownDelay": "1s"})
-    (leaving,) = service.wait_for(
-        "a pod to be removed",
-        lambda: [
-            p["metadata"]["name"] for p in service.engine_pods() if "deletionTimestamp" in p["metadata"]
-        ],
-    )
+    streams, leaving = remove_a_pod_in_mid_stream(service, long_tokens)
     (staying,) = streams.keys() - {leaving}
     streams[staying].close()
     # vLLM's /health stays 200 while it drains.

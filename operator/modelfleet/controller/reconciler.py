@@ -11,14 +11,15 @@ from modelfleet.controller.capacity import CapacityReader
 from modelfleet.controller.metrics import ServiceMetrics
 from modelfleet.controller.monitor import Monitor
 from modelfleet.controller.observe import cached_resource, observe
-from modelfleet.controller.writer import NotLeading, Writer, cause_of, is_stale
+from modelfleet.controller.writer import NotLeading, Writer, is_stale
 from modelfleet.decide.conditions import Event, events_between
 from modelfleet.decide.pod_problems import Problem
 from modelfleet.decide.service import RECHECK_SECONDS, Decision, decide, with_problem
 from modelfleet.decide.snapshot import Snapshot
 from modelfleet.decide.target import CapacityNeeded
+from modelfleet.decide.wording import sentence
 from modelfleet.decide.writes import stops_pods
-from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube, cause_of
 from modelfleet.rollout.turns import Turns, Update
 
 # A stale cache is mended by the next read, so it is reported only if it keeps a reconcile failing.
@@ -119,7 +120,8 @@ class Reconciler:
     async def _report(self, key: ServiceKey, error: Exception, is_first: bool) -> None:
         """Report what stopped a reconcile. The Event goes first, since status may be what fails."""
         if isinstance(error, (ApiError, *UNREACHABLE)):
-            problem = Problem("ReconcileFailed", f"A request to the API server failed: {cause_of(error)}")
+            message = sentence(f"A request to the API server failed: {cause_of(error)}")
+            problem = Problem("ReconcileFailed", message)
         else:
             log.exception("%s: the reconcile failed", key)
             message = f"The operator failed with {type(error).__name__}. Its log has the details."

@@ -15,7 +15,7 @@ from modelfleet.decide.pod_problems import Problem
 from modelfleet.decide.snapshot import Snapshot, is_owned_by, timestamp
 from modelfleet.decide.wording import sentence, shortened
 from modelfleet.decide.writes import Apply, Delete, Merge, Write
-from modelfleet.kube.client import UNREACHABLE, ApiError, Kube
+from modelfleet.kube.client import UNREACHABLE, ApiError, Kube, cause_of
 
 _EVENT_CHARACTERS = 1024
 # No object has this version, so an apply that names it can create one and can never change one.
@@ -136,15 +136,12 @@ def is_stale(error: Exception) -> bool:
     return isinstance(error, ApiError) and error.status in (404, 409, 422)
 
 
-def cause_of(error: Exception) -> str:
-    return sentence(str(error) or "it gave no answer in time")
-
-
 def _problem_of(write: Write, error: Exception) -> Problem:
     if isinstance(error, _NameTaken):
         return Problem("NameConflict", str(error))
+    cause = sentence(cause_of(error))
     if isinstance(write, Apply) and isinstance(error, ApiError) and error.is_refusal:
-        return Problem("Rejected", f"The API server refused the {write.body['kind']}: {cause_of(error)}")
+        return Problem("Rejected", f"The API server refused the {write.body['kind']}: {cause}")
     action = "delete" if isinstance(write, Delete) else "write"
-    message = f"The API server failed to {action} {write.kind.plural}/{write.name}: {cause_of(error)}"
+    message = f"The API server failed to {action} {write.kind.plural}/{write.name}: {cause}"
     return Problem("WriteFailed", message)

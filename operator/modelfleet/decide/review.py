@@ -93,9 +93,10 @@ def _follow_probation(
     if not since or not has_way_back:
         return replace(revision, probation_since=None)
 
-    if failure := _probation_failure(revision, workloads, requests):
+    restarts = own_restarts(workloads, name)
+    if failure := _probation_failure(revision, workloads, restarts, requests):
         return replace(revision, probation_since=None, undone=f"It failed its probation. {failure}")
-    if own_restarts(workloads, name):
+    if restarts:
         # A large model reloads too slowly to crash three times in ten minutes, so a pod must last that long.
         since = max(since, _first_ready_at(workloads, name))
     is_over = workloads.seconds_since(since) >= PROBATION_SECONDS
@@ -109,8 +110,10 @@ def _first_ready_at(workloads: Workloads, revision: str) -> str:
     return min([timestamp(workloads.now), *times])
 
 
-def _probation_failure(revision: StoredRevision, workloads: Workloads, requests: RequestCounts) -> str | None:
-    if (restarts := own_restarts(workloads, revision.name)) >= MOST_RESTARTS:
+def _probation_failure(
+    revision: StoredRevision, workloads: Workloads, restarts: int, requests: RequestCounts
+) -> str | None:
+    if restarts >= MOST_RESTARTS:
         problem = revision_problem(workloads, revision)
         return f"Its engines restarted {restarts} times. {problem.message if problem else ''}".rstrip()
     if fails_too_often(requests):
